@@ -1,0 +1,3 @@
+//! The `kubebus` command.
+
+fn main() {}
