@@ -1,0 +1,12 @@
+//! Tests on real servers: one binary, with a module for each area.
+
+#![allow(clippy::expect_used, clippy::panic, clippy::unwrap_used, reason = "a panic is how a test fails")]
+
+mod sandbox;
+
+use kubebus_sandbox::{Builder, Sandbox};
+
+/// A sandbox that runs the `kubebus` binary built with these tests.
+fn sandbox() -> Builder {
+    Sandbox::builder().kubebus(env!("CARGO_BIN_EXE_kubebus"))
+}
