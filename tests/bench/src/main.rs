@@ -1,0 +1,43 @@
+//! Scale runs and measurements on the sandbox: one subcommand, and one module, for each.
+
+#![allow(clippy::expect_used, clippy::panic, clippy::unwrap_used, reason = "a panic is how a run fails")]
+
+mod nodes;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+use kubebus_sandbox::Sandbox;
+
+/// Measures kubebus on a local cluster. A run exits with 1 if a promise was broken.
+#[derive(Parser)]
+struct Args {
+    /// The binary to measure [default: the kubebus beside this program]
+    #[arg(long, global = true, value_name = "PATH")]
+    kubebus: Option<PathBuf>,
+    #[command(subcommand)]
+    run: Run,
+}
+
+#[derive(Subcommand)]
+enum Run {
+    /// Simulated nodes stay Ready while a replica of each service is killed in turn.
+    Nodes(nodes::Args),
+}
+
+#[tokio::main]
+async fn main() -> ExitCode {
+    let args = Args::parse();
+    let beside = || std::env::current_exe().expect("find this program").with_file_name("kubebus");
+    let kubebus = args.kubebus.unwrap_or_else(beside);
+    let Ok(kubebus) = kubebus.canonicalize() else {
+        eprintln!("error: {} does not exist; build it, or name another with --kubebus", kubebus.display());
+        return ExitCode::from(2);
+    };
+    let sandbox = Sandbox::builder().kubebus(kubebus);
+    let passed = match args.run {
+        Run::Nodes(args) => nodes::run(sandbox, args).await,
+    };
+    if passed { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+}

@@ -1,0 +1,14 @@
+//! The demo's scenes, one to a file. A scene starts its service, shows it at work, and suggests what to try.
+//!
+//! It waits for each result that it reports, so playing it is also what `--verify` checks.
+
+mod nodes;
+mod pipeline;
+
+use crate::stage::Stage;
+
+/// Plays every scene. Each finds what the earlier ones left.
+pub async fn play(stage: &mut Stage) {
+    pipeline::play(stage).await;
+    nodes::play(stage).await;
+}
