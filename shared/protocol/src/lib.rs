@@ -1,1 +1,28 @@
-//! Wire types, subjects and names.
+//! What kubebus's services say to one another: wire types, subjects and names. No I/O.
+//!
+//! Bodies are MessagePack with named fields. Readers ignore fields that they do not know, so a field
+//! can be added without a new [`VERSION`].
+
+pub mod audit;
+pub mod codec;
+pub mod feed;
+pub mod header;
+pub mod intent;
+pub mod member;
+pub mod names;
+pub mod reply;
+pub mod selector;
+pub mod shard;
+pub mod subjects;
+
+/// The major version of the protocol, sent in [`header::PROTOCOL`].
+pub const VERSION: u32 = 1;
+
+#[cfg(test)]
+fn seeded() -> proptest::test_runner::Config {
+    proptest::test_runner::Config {
+        rng_seed: proptest::test_runner::RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..Default::default()
+    }
+}

@@ -1,0 +1,78 @@
+//! The records of the audit stream.
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    intent::{Cause, Request, Target, Verb},
+    names::Name,
+    reply::{Done, Refusal},
+};
+
+/// One write or refusal. Successful heartbeats, gets and dry runs have none.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Record {
+    /// When the writer answered, by its own clock.
+    pub time: Timestamp,
+    /// Who asked.
+    pub worker: Name,
+    /// The worker's version.
+    #[serde(default)]
+    pub version: String,
+    /// The key that it was reconciling.
+    #[serde(default)]
+    pub key: String,
+    /// What it asked for.
+    pub verb: Verb,
+    /// The object.
+    pub target: Target,
+    /// The subresource, if any.
+    #[serde(default)]
+    pub subresource: String,
+    /// The worker's reason.
+    #[serde(default)]
+    pub reason: String,
+    /// What made the worker look.
+    #[serde(default)]
+    pub cause: Cause,
+    /// The object's uid.
+    #[serde(default)]
+    pub uid: String,
+    /// The resourceVersion written against.
+    #[serde(default)]
+    pub read_version: String,
+    /// The resourceVersion that resulted.
+    #[serde(default)]
+    pub written_version: String,
+    /// Set if the write was refused.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub refusal: Option<Refusal>,
+    /// The trace that holds the change, the reconcile and the API call.
+    #[serde(default)]
+    pub trace_id: String,
+}
+
+impl Record {
+    /// The record of `request` and its outcome. Text that the worker chose is cut to 1 KiB.
+    pub fn new(worker: &Name, request: &Request, outcome: &Result<Done, Refusal>, time: Timestamp) -> Self {
+        let cut = |text: &str| text[..text.floor_char_boundary(1024)].to_owned();
+        let (intent, done) = (&request.intent, outcome.as_ref().ok());
+        Self {
+            time,
+            worker: worker.clone(),
+            version: cut(&request.version),
+            key: cut(&request.key),
+            verb: intent.verb,
+            target: intent.target.clone(),
+            subresource: cut(&intent.subresource),
+            reason: cut(&intent.reason),
+            cause: request.cause.clone(),
+            uid: cut(done.map(|done| &done.uid).filter(|uid| !uid.is_empty()).unwrap_or(&intent.uid)),
+            read_version: cut(&intent.resource_version),
+            written_version: done.map(|done| done.resource_version.clone()).unwrap_or_default(),
+            refusal: outcome.as_ref().err().cloned(),
+            trace_id: String::new(),
+        }
+    }
+}

@@ -1,0 +1,372 @@
+//! Intents: what a worker asks the writer to do.
+
+use std::{fmt, time::Duration};
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::{
+    feed::{Invalid, kind_name, split_api_version, validate_kind},
+    member::ClaimRef,
+};
+
+/// How long an intent may take unless it says otherwise.
+pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
+/// The longest that an intent may ask for.
+pub const MAX_TIMEOUT: Duration = Duration::from_secs(60);
+
+/// One object, by name.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Target {
+    /// `v1`, `apps/v1`.
+    pub api_version: String,
+    /// The kind, as in a manifest.
+    pub kind: String,
+    /// Empty for a cluster-scoped object.
+    pub namespace: String,
+    /// Empty only when creating with `generateName`.
+    pub name: String,
+}
+
+impl Target {
+    /// The object `name` of a kind. `namespace` is empty for a cluster-scoped kind.
+    pub fn new(api_version: &str, kind: &str, namespace: &str, name: &str) -> Self {
+        Self {
+            api_version: api_version.into(),
+            kind: kind.into(),
+            namespace: namespace.into(),
+            name: name.into(),
+        }
+    }
+
+    /// The object that a manifest describes.
+    pub fn of(object: &Value) -> Self {
+        let text = |pointer| object.pointer(pointer).and_then(Value::as_str).unwrap_or_default();
+        Self::new(text("/apiVersion"), text("/kind"), text("/metadata/namespace"), text("/metadata/name"))
+    }
+
+    /// The API group; empty for the core group.
+    pub fn group(&self) -> &str {
+        split_api_version(&self.api_version).0
+    }
+
+    /// The kind with its group, such as `Deployment.apps`.
+    pub fn kind_name(&self) -> String {
+        kind_name(self.group(), &self.kind)
+    }
+
+    /// Checks that each part is one segment of a URL's path, so that it names this object and no other.
+    pub fn validate(&self) -> Result<(), Invalid> {
+        let (group, version) = split_api_version(&self.api_version);
+        Invalid::unless(
+            !version.is_empty(),
+            "apiVersion",
+            &self.api_version,
+            "expected v1 or group/version",
+        )?;
+        validate_kind(group, version, &self.kind, &self.namespace)?;
+        let segment = !matches!(self.name.as_str(), "." | "..") && !self.name.contains(['/', '%']);
+        Invalid::unless(segment, "name", &self.name, "a name is not . or .. and has no / or %")
+    }
+}
+
+impl fmt::Display for Target {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let slash = if self.namespace.is_empty() { "" } else { "/" };
+        write!(f, "{} {}{slash}{}", self.kind, self.namespace, self.name)
+    }
+}
+
+/// What an intent does.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
+pub enum Verb {
+    /// Reads the object from the API server, not from a cache.
+    Get,
+    /// Creates the object in the body.
+    Create,
+    /// Replaces the whole object.
+    Replace,
+    /// Patches the object, as [`Intent::patch_type`] says.
+    Patch,
+    /// Applies the body to an existing object on the server, with the worker as field manager.
+    Apply,
+    /// Deletes the object.
+    Delete,
+    /// Records an Event about the object. The body is an [`EventBody`].
+    Event,
+}
+
+impl Verb {
+    /// The verb as it is spelled on the wire.
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Get => "get",
+            Self::Create => "create",
+            Self::Replace => "replace",
+            Self::Patch => "patch",
+            Self::Apply => "apply",
+            Self::Delete => "delete",
+            Self::Event => "event",
+        }
+    }
+
+    /// Whether it changes an existing object, and so must name the uid and resourceVersion that were read.
+    pub fn needs_preconditions(self) -> bool {
+        matches!(self, Self::Replace | Self::Patch | Self::Apply | Self::Delete)
+    }
+}
+
+/// The format of a patch.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum PatchType {
+    /// JSON merge patch (RFC 7386).
+    #[default]
+    Merge,
+    /// Strategic merge patch, which only built-in kinds accept.
+    Strategic,
+    /// JSON patch (RFC 6902).
+    Json,
+}
+
+/// The content of an Event.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(default)]
+pub struct EventBody {
+    /// `Warning` if set, else `Normal`.
+    pub warning: bool,
+    /// A short word in upper camel case.
+    pub reason: String,
+    /// The text for an operator.
+    pub message: String,
+}
+
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}
+
+/// One call to the API server, as data.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+#[must_use = "an intent does nothing until it is in a plan or is sent"]
+pub struct Intent {
+    /// What to do.
+    pub verb: Verb,
+    /// The object to do it to.
+    pub target: Target,
+    /// Such as `status`; empty for the object itself.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub subresource: String,
+    /// The object, the patch or the Event; for a delete, optional `DeleteOptions`.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub body: Value,
+    /// The format of a patch's body.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub patch_type: PatchType,
+    /// The uid that was read.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub uid: String,
+    /// The resourceVersion that was read.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub resource_version: String,
+    /// Runs admission and validation, and stores nothing.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub dry_run: bool,
+    /// Lets an apply take fields from other managers.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub force: bool,
+    /// Asks for the resulting object in the reply. A get always has it.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub return_object: bool,
+    /// Marks the renewal of a Lease, which is counted but not audited.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub heartbeat: bool,
+    /// Why, for the audit record.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub reason: String,
+    /// The deadline, counted from when the writer receives the intent; 0 means [`DEFAULT_TIMEOUT`].
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub timeout_ms: u64,
+}
+
+impl Intent {
+    /// An intent with no options. A verb that changes an existing object also needs [`Self::against`].
+    pub fn new(verb: Verb, target: Target, body: Value) -> Self {
+        Self {
+            verb,
+            target,
+            body,
+            subresource: String::new(),
+            patch_type: PatchType::Merge,
+            uid: String::new(),
+            resource_version: String::new(),
+            dry_run: false,
+            force: false,
+            return_object: false,
+            heartbeat: false,
+            reason: String::new(),
+            timeout_ms: 0,
+        }
+    }
+
+    /// Reads an object afresh.
+    pub fn get(target: Target) -> Self {
+        Self::new(Verb::Get, target, Value::Null)
+    }
+
+    /// Creates an object from its manifest.
+    pub fn create(object: Value) -> Self {
+        Self::new(Verb::Create, Target::of(&object), object)
+    }
+
+    /// Records a Warning Event about an object. Repeats of one Event are merged.
+    pub fn warning(about: Target, uid: &str, reason: &str, message: &str) -> Self {
+        let body = serde_json::json!({"warning": true, "reason": reason, "message": message});
+        Self { uid: uid.into(), ..Self::new(Verb::Event, about, body) }.because(reason)
+    }
+
+    /// Records a Normal Event about an object. Repeats of one Event are merged.
+    pub fn notice(about: Target, uid: &str, reason: &str, message: &str) -> Self {
+        let mut intent = Self::warning(about, uid, reason, message);
+        intent.body["warning"] = false.into();
+        intent
+    }
+
+    /// Makes the write conditional on the object that was read.
+    pub fn against(self, uid: &str, resource_version: &str) -> Self {
+        Self { uid: uid.into(), resource_version: resource_version.into(), ..self }
+    }
+
+    /// Addresses a subresource.
+    pub fn subresource(self, name: &str) -> Self {
+        Self { subresource: name.into(), ..self }
+    }
+
+    /// Sends the patch as a strategic merge patch.
+    pub fn strategic(self) -> Self {
+        Self { patch_type: PatchType::Strategic, ..self }
+    }
+
+    /// Sends the patch as a JSON patch.
+    pub fn json_patch(self) -> Self {
+        Self { patch_type: PatchType::Json, ..self }
+    }
+
+    /// Sets the grace period of a delete.
+    pub fn grace_seconds(self, seconds: u32) -> Self {
+        self.delete_option("gracePeriodSeconds", seconds.into())
+    }
+
+    /// Sets the propagation policy of a delete: `Foreground`, `Background` or `Orphan`.
+    pub fn propagation(self, policy: &str) -> Self {
+        self.delete_option("propagationPolicy", policy.into())
+    }
+
+    fn delete_option(mut self, name: &str, value: Value) -> Self {
+        if self.verb == Verb::Delete && (self.body.is_null() || self.body.is_object()) {
+            self.body[name] = value;
+        }
+        self
+    }
+
+    /// Makes it a server dry run, and asks for the object that would result.
+    pub fn dry_run(self) -> Self {
+        Self { dry_run: true, return_object: true, ..self }
+    }
+
+    /// Lets an apply take fields from other managers.
+    pub fn force(self) -> Self {
+        Self { force: true, ..self }
+    }
+
+    /// Asks for the resulting object in the reply.
+    pub fn returning(self) -> Self {
+        Self { return_object: true, ..self }
+    }
+
+    /// Marks the renewal of a Lease.
+    pub fn heartbeat(self) -> Self {
+        Self { heartbeat: true, ..self }
+    }
+
+    /// Says why, for the audit record.
+    pub fn because(self, reason: impl Into<String>) -> Self {
+        Self { reason: reason.into(), ..self }
+    }
+
+    /// Sets the deadline, up to [`MAX_TIMEOUT`].
+    pub fn within(self, timeout: Duration) -> Self {
+        Self { timeout_ms: u64::try_from(timeout.as_millis()).unwrap_or(u64::MAX).max(1), ..self }
+    }
+
+    /// The time that the intent may take.
+    pub fn timeout(&self) -> Duration {
+        if self.timeout_ms == 0 {
+            DEFAULT_TIMEOUT
+        } else {
+            Duration::from_millis(self.timeout_ms).min(MAX_TIMEOUT)
+        }
+    }
+
+    /// Whether it can change anything in the cluster.
+    pub fn is_write(&self) -> bool {
+        self.verb != Verb::Get && !self.dry_run
+    }
+}
+
+/// What made a worker look at a key.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Cause {
+    /// `changed` or `deleted` with an object; else a word such as `timer`, `retry` or `takeover`.
+    pub trigger: String,
+    /// The object that changed.
+    #[serde(skip_serializing_if = "is_default")]
+    pub object: Option<Target>,
+    /// The resourceVersion that it changed to.
+    #[serde(skip_serializing_if = "is_default")]
+    pub resource_version: String,
+}
+
+impl Cause {
+    /// A cause that involves no object.
+    pub fn new(trigger: &str) -> Self {
+        Self { trigger: trigger.into(), ..Self::default() }
+    }
+
+    /// A change of an object.
+    pub fn change(object: Target, resource_version: &str, deleted: bool) -> Self {
+        let trigger = if deleted { "deleted" } else { "changed" };
+        Self { trigger: trigger.into(), object: Some(object), resource_version: resource_version.into() }
+    }
+}
+
+/// The message sent to the writer: an intent, and who sends it why.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Request {
+    /// What to do.
+    pub intent: Intent,
+    /// The claim that makes the sender the key's owner. A program with a single replica needs none.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub claim: Option<ClaimRef>,
+    /// What led to it.
+    #[serde(default)]
+    pub cause: Cause,
+    /// The key being reconciled.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub key: String,
+    /// The version of the worker.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub version: String,
+}
+
+impl From<Intent> for Request {
+    fn from(intent: Intent) -> Self {
+        Self { intent, claim: None, cause: Cause::default(), key: String::new(), version: String::new() }
+    }
+}

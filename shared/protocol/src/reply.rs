@@ -1,0 +1,159 @@
+//! The answers of the writer and the watcher.
+
+use std::{fmt, time::Duration};
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+/// An answer on the wire: `{"ok": {...}}` or `{"refused": {...}}`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Reply<T = Done> {
+    /// It was done.
+    Ok(T),
+    /// It was not done, or after [`Code::Timeout`] and [`Code::Unavailable`] not certainly.
+    Refused(Refusal),
+}
+
+impl<T> From<Result<T, Refusal>> for Reply<T> {
+    fn from(result: Result<T, Refusal>) -> Self {
+        result.map_or_else(Self::Refused, Self::Ok)
+    }
+}
+
+impl<T> From<Reply<T>> for Result<T, Refusal> {
+    fn from(reply: Reply<T>) -> Self {
+        match reply {
+            Reply::Ok(done) => Ok(done),
+            Reply::Refused(refusal) => Err(refusal),
+        }
+    }
+}
+
+/// The result of an intent. Requests that have no result answer with the empty one.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Done {
+    /// The object's uid.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub uid: String,
+    /// The object's resourceVersion: unchanged after a no-op, and empty after some deletes.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub resource_version: String,
+    /// The API server's warnings.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub warnings: Vec<String>,
+    /// The object less its `managedFields`, if it was asked for.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub object: Option<Value>,
+}
+
+/// Why a request was refused.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
+pub enum Code {
+    /// The API server has no such object, or no such namespace to create it in.
+    NotFound,
+    /// The object to create exists.
+    AlreadyExists,
+    /// The object is no longer the one that was read.
+    Conflict,
+    /// The request is malformed, or the API server's validation rejects it.
+    Invalid,
+    /// RBAC or admission rejects it.
+    Forbidden,
+    /// kubebus is not configured to serve this worker or this kind.
+    NotAllowed,
+    /// The cluster has no such kind at that version.
+    NotServed,
+    /// The request or its answer exceeds a size limit.
+    TooLarge,
+    /// The sender's claim has passed to another member.
+    Deposed,
+    /// The writer has not yet seen the sender's claim.
+    Retry,
+    /// A queue is full or the API server is throttling: wait for [`Refusal::retry_after`].
+    Busy,
+    /// The deadline passed. A write may have landed.
+    Timeout,
+    /// A server could not be reached or failed. A write may have landed. A code from a later release
+    /// reads as this one.
+    #[serde(other)]
+    Unavailable,
+}
+
+impl Code {
+    /// The code as it is spelled on the wire.
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::NotFound => "not-found",
+            Self::AlreadyExists => "already-exists",
+            Self::Conflict => "conflict",
+            Self::Invalid => "invalid",
+            Self::Forbidden => "forbidden",
+            Self::NotAllowed => "not-allowed",
+            Self::NotServed => "not-served",
+            Self::TooLarge => "too-large",
+            Self::Deposed => "deposed",
+            Self::Retry => "retry",
+            Self::Busy => "busy",
+            Self::Timeout => "timeout",
+            Self::Unavailable => "unavailable",
+        }
+    }
+
+    /// Whether the sender's view of the object is out of date.
+    pub fn is_stale_read(self) -> bool {
+        matches!(self, Self::NotFound | Self::AlreadyExists | Self::Conflict)
+    }
+
+    /// Whether it says nothing about the request, which may succeed as it is a moment later.
+    pub fn is_transient(self) -> bool {
+        matches!(self, Self::Deposed | Self::Retry | Self::Busy | Self::Timeout | Self::Unavailable)
+    }
+}
+
+impl fmt::Display for Code {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.as_str())
+    }
+}
+
+/// A typed refusal.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, thiserror::Error)]
+#[error("{code}: {message}")]
+#[non_exhaustive]
+pub struct Refusal {
+    /// The kind of refusal.
+    pub code: Code,
+    /// The cause, in the API server's words where it refused.
+    #[serde(default)]
+    pub message: String,
+    /// How long to wait before trying again; 0 leaves that to the sender.
+    #[serde(default)]
+    pub retry_after_ms: u64,
+    /// The API server's warnings.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub warnings: Vec<String>,
+}
+
+impl Refusal {
+    /// A refusal whose message is cut to 8 KiB.
+    pub fn new(code: Code, message: impl fmt::Display) -> Self {
+        let mut message = message.to_string();
+        message.truncate(message.floor_char_boundary(8192));
+        Self { code, message, retry_after_ms: 0, warnings: Vec::new() }
+    }
+
+    /// Asks the sender to wait.
+    pub fn after(self, wait: Duration) -> Self {
+        Self { retry_after_ms: u64::try_from(wait.as_millis()).unwrap_or(u64::MAX), ..self }
+    }
+
+    /// How long the sender is asked to wait, at most five minutes.
+    pub fn retry_after(&self) -> Duration {
+        Duration::from_millis(self.retry_after_ms.min(300_000))
+    }
+}
