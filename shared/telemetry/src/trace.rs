@@ -1,0 +1,73 @@
+//! Carries a trace across the bus as a W3C `traceparent`.
+
+use opentelemetry::{
+    Context,
+    trace::{SpanContext, SpanId, TraceContextExt, TraceFlags, TraceId, TraceState},
+};
+use opentelemetry_sdk::trace::{IdGenerator, RandomIdGenerator};
+use tracing::Span;
+use tracing_opentelemetry::OpenTelemetrySpanExt;
+
+/// The `traceparent` that continues `span`, if it is part of a trace.
+pub fn parent_of(span: &Span) -> Option<String> {
+    let context = span.context();
+    let span = context.span();
+    let ids = span.span_context();
+    ids.is_valid()
+        .then(|| format!("00-{}-{}-{:02x}", ids.trace_id(), ids.span_id(), ids.trace_flags().to_u8()))
+}
+
+/// Makes a span that has not been entered continue a trace. A malformed `traceparent` is ignored.
+pub fn continue_from(span: &Span, traceparent: &str) {
+    if let Some(parent) = parse(traceparent) {
+        _ = span.set_parent(Context::new().with_remote_span_context(parent));
+    }
+}
+
+/// Records on `span` that another trace led to it too.
+pub fn link(span: &Span, traceparent: &str) {
+    if let Some(other) = parse(traceparent) {
+        span.add_link(other);
+    }
+}
+
+/// A `traceparent` for a new trace that has an id but is not exported, for work as frequent as heartbeats.
+pub fn unsampled() -> String {
+    let ids = RandomIdGenerator::default();
+    format!("00-{}-{}-00", ids.new_trace_id(), ids.new_span_id())
+}
+
+/// The id of the trace that the running code is part of.
+pub fn current_id() -> Option<String> {
+    Context::map_current(|context| {
+        let span = context.span();
+        span.span_context().is_valid().then(|| span.span_context().trace_id().to_string())
+    })
+}
+
+pub(crate) fn random_id() -> String {
+    RandomIdGenerator::default().new_span_id().to_string()
+}
+
+fn parse(traceparent: &str) -> Option<SpanContext> {
+    let mut parts = traceparent.split('-').skip(1);
+    let (trace, span) = (TraceId::from_hex(parts.next()?).ok()?, SpanId::from_hex(parts.next()?).ok()?);
+    let flags = TraceFlags::new(u8::from_str_radix(parts.next()?, 16).ok()?);
+    Some(SpanContext::new(trace, span, flags, true, TraceState::NONE)).filter(SpanContext::is_valid)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_well_formed_traceparent_is_continued() {
+        let parent = parse("00-0000000000000000000000000000002a-0000000000000007-01").unwrap();
+        assert!(parent.is_sampled());
+        assert_eq!(parent.trace_id(), TraceId::from(42));
+        assert!(!parse(&unsampled()).unwrap().is_sampled());
+        for bad in ["", "00", "00-x-y-01", "00-0-0-01"] {
+            assert!(parse(bad).is_none(), "{bad}");
+        }
+    }
+}
