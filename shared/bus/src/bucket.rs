@@ -1,0 +1,113 @@
+//! A JetStream KV bucket with MessagePack values.
+
+use std::time::Duration;
+
+use kubebus_protocol::{codec, names::Name, reply::Done};
+use serde::{Serialize, de::DeserializeOwned};
+use serde_json::json;
+
+use crate::{Bus, Delivery, Error, Role, Tail, connection::protocol_headers, stream::TIMEOUT};
+
+/// A value and the revision that stored it.
+#[derive(Clone, Debug)]
+pub struct Entry<T> {
+    /// The value.
+    pub value: T,
+    /// Its revision, for compare-and-set.
+    pub revision: u64,
+}
+
+/// A bucket that keeps the last value of each key. Keys are subject tokens joined by dots: build them
+/// from outside names with [`token`](kubebus_protocol::names::token).
+#[derive(Clone)]
+pub struct Bucket {
+    bus: Bus,
+    stream: String,
+    prefix: String,
+    timeout: Duration,
+    expiry: Option<Duration>,
+}
+
+impl Bucket {
+    /// The bucket of a worker or service. Keys under `member.` and `claim.` are taken.
+    pub fn of(bus: &Bus, owner: &Name) -> Self {
+        Self::named(bus, &bus.subjects().bucket(owner))
+    }
+
+    /// The bucket for what concerns the whole cluster, which only the watcher and the writer use.
+    pub fn of_cluster(bus: &Bus) -> Self {
+        Self::named(bus, &bus.subjects().cluster_bucket())
+    }
+
+    fn named(bus: &Bus, name: &str) -> Self {
+        let (stream, prefix) = (format!("KV_{name}"), format!("$KV.{name}."));
+        Self { bus: bus.clone(), stream, prefix, timeout: TIMEOUT, expiry: None }
+    }
+
+    /// The same bucket, with another deadline for its writes.
+    pub fn within(self, timeout: Duration) -> Self {
+        Self { timeout, ..self }
+    }
+
+    /// The same bucket, whose writes expire. Readers are not told of an expiry.
+    pub fn expiring(self, after: Duration) -> Self {
+        Self { expiry: Some(after), ..self }
+    }
+
+    /// Makes the bucket exist. A worker asks the writer, and so can have only its own made.
+    pub async fn ensure(&self) -> Result<(), Error> {
+        if self.bus.role() == Role::Core {
+            let settings = json!({"max_msgs_per_subject": 1, "discard": "new", "allow_msg_ttl": true});
+            return self.bus.ensure_stream(&self.stream, &format!("{}>", self.prefix), settings).await;
+        }
+        let subject = self.bus.subjects().enrol(self.bus.identity());
+        match self.bus.request::<Done>(subject, &Done::default(), None, TIMEOUT).await {
+            Err(Error::NoResponders(_)) => {
+                Err(Error::Client("no writer is running; start `kubebus writer`".into()))
+            }
+            answer => answer.map(drop),
+        }
+    }
+
+    /// Stores a value, and gives its revision.
+    pub async fn put(&self, key: &str, value: &impl Serialize) -> Result<u64, Error> {
+        self.write(key, value, None).await
+    }
+
+    /// Stores a value only if the key is at `revision`; 0 means that it must not exist.
+    pub async fn update(&self, key: &str, value: &impl Serialize, revision: u64) -> Result<u64, Error> {
+        self.write(key, value, Some(revision)).await
+    }
+
+    async fn write(&self, key: &str, value: &impl Serialize, expected: Option<u64>) -> Result<u64, Error> {
+        let mut headers = protocol_headers(None);
+        if let Some(revision) = expected {
+            headers.insert("Nats-Expected-Last-Subject-Sequence", revision.to_string());
+        }
+        if let Some(expiry) = self.expiry {
+            headers.insert("Nats-TTL", format!("{}s", expiry.as_secs().max(1)));
+        }
+        self.bus
+            .store(format!("{}{key}", self.prefix), headers, codec::encode(value)?.into(), self.timeout)
+            .await
+    }
+
+    /// Reads a key. The answer may be stale, so only a compare-and-set proves it.
+    pub async fn get<T: DeserializeOwned>(&self, key: &str) -> Result<Option<Entry<T>>, Error> {
+        let stored = self.bus.last_message(&self.stream, &format!("{}{key}", self.prefix)).await?;
+        stored
+            .map(|stored| Ok(Entry { value: codec::decode(&stored.payload)?, revision: stored.sequence }))
+            .transpose()
+    }
+
+    /// Reads the keys that match any of `patterns`, such as `member.*`, and then their changes.
+    pub async fn tail(&self, patterns: &[&str]) -> Result<Tail, Error> {
+        let filters: Vec<_> = patterns.iter().map(|pattern| format!("{}{pattern}", self.prefix)).collect();
+        Tail::open(&self.bus, &self.stream, &filters).await
+    }
+
+    /// The key of a delivery from [`Self::tail`].
+    pub fn key_of<'a>(&self, delivery: &'a Delivery) -> &'a str {
+        delivery.subject.strip_prefix(&self.prefix).unwrap_or_default()
+    }
+}

@@ -1,0 +1,269 @@
+//! Claims: each gives one member one thing, such as a shard or a feed.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::{Arc, Weak},
+    time::Duration,
+};
+
+use futures::future::join_all;
+use kubebus_protocol::{
+    member::{CLAIM_PREFIX, ClaimEntry, ClaimRef},
+    shard::{Spread, assign},
+};
+use tokio::{
+    sync::{Notify, watch},
+    time::Instant,
+};
+use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
+
+use crate::{Member, Roster, Standing, Verdict, View};
+
+/// How often silence is looked for when nothing else happens.
+const TICK: Duration = Duration::from_millis(200);
+
+/// One tenure of one claim. It passes to another live member only after every clone is dropped, so
+/// work in flight holds one.
+#[derive(Clone)]
+pub struct Claim(Arc<Tenure>);
+
+struct Tenure {
+    reference: ClaimRef,
+    member: Member,
+    standing: watch::Receiver<Standing>,
+    ending: CancellationToken,
+    dropped: Arc<Notify>,
+}
+
+impl Drop for Tenure {
+    fn drop(&mut self) {
+        self.dropped.notify_one();
+    }
+}
+
+impl Claim {
+    /// What an intent carries.
+    pub fn reference(&self) -> &ClaimRef {
+        &self.0.reference
+    }
+
+    /// Whether the member that took the claim may act now.
+    pub fn is_acting(&self) -> bool {
+        let standing = self.0.standing.borrow();
+        standing.id == self.0.reference.member && standing.is_acting()
+    }
+
+    /// Completes when the claim is lost or wanted elsewhere: finish, and drop it.
+    pub async fn ending(&self) {
+        self.0.ending.cancelled().await;
+    }
+
+    /// Waits until a renewal sent after this call is acknowledged, which proves that nobody had taken
+    /// the claim by then. Gives `false` if the member was revoked.
+    pub async fn prove(&self) -> bool {
+        let (asked, id, mut standing) = (Instant::now(), &self.0.reference.member, self.0.standing.clone());
+        self.0.member.renew_now();
+        let renewed = standing.wait_for(|standing| standing.id != *id || standing.sent >= asked).await;
+        renewed.is_ok_and(|standing| standing.id == *id)
+    }
+}
+
+/// The claims that a member holds and should keep, by name.
+pub type Held = BTreeMap<String, Claim>;
+
+/// Takes this member's share of a set of claims, and hands over the rest.
+pub struct Claims {
+    wanted: watch::Sender<BTreeSet<String>>,
+    held: watch::Receiver<Held>,
+    _task: AbortOnDropHandle<()>,
+}
+
+impl Claims {
+    /// Starts with an empty set. Names are single subject tokens.
+    pub fn start(member: &Member, spread: Spread) -> Self {
+        let (wanted, wanted_changes) = watch::channel(BTreeSet::new());
+        let (publish, held) = watch::channel(Held::new());
+        let keeper = Keeper {
+            roster: Roster::follow(member.bucket().clone()),
+            member: member.clone(),
+            spread,
+            wanted: wanted_changes,
+            held: publish,
+            tenures: BTreeMap::new(),
+            share: (Vec::new(), BTreeSet::new()),
+            dropped: Arc::default(),
+        };
+        Self { wanted, held, _task: AbortOnDropHandle::new(tokio::spawn(keeper.run())) }
+    }
+
+    /// Sets the claims to be spread over the members.
+    pub fn want(&self, names: BTreeSet<String>) {
+        self.wanted.send_if_modified(|wanted| std::mem::replace(wanted, names) != *wanted);
+    }
+
+    /// The claims held, and their changes.
+    pub fn held(&self) -> watch::Receiver<Held> {
+        self.held.clone()
+    }
+}
+
+struct Keeper {
+    member: Member,
+    roster: Roster,
+    spread: Spread,
+    wanted: watch::Receiver<BTreeSet<String>>,
+    held: watch::Sender<Held>,
+    /// Claims held or still being finished, each with the load of the roster under which it was taken.
+    tenures: BTreeMap<String, (Weak<Tenure>, u64)>,
+    /// The eligible members and this member's id, and the share that follows from them.
+    share: (Vec<String>, BTreeSet<String>),
+    dropped: Arc<Notify>,
+}
+
+/// A compare-and-set of a claim's entry.
+#[derive(Debug, PartialEq)]
+struct Move {
+    name: String,
+    revision: u64,
+    take: bool,
+}
+
+/// What to take and release. `busy` claims are held or being finished, and stay as they are.
+fn moves(view: &View, me: &str, share: &BTreeSet<String>, busy: impl Fn(&str) -> bool) -> Vec<Move> {
+    let takes = share.iter().filter_map(|name| {
+        let Some(seen) = view.claims.get(name) else { return Some((name, 0, true)) };
+        let holder = seen.entry.member.as_str();
+        (holder.is_empty() || holder == me || view.has_ended(holder)).then_some((name, seen.revision, true))
+    });
+    let surplus = view.claims.iter().filter(|(name, seen)| seen.entry.member == me && !share.contains(*name));
+    let all = takes.chain(surplus.map(|(name, seen)| (name, seen.revision, false)));
+    all.filter(|(name, ..)| !busy(name))
+        .map(|(name, revision, take)| Move { name: name.clone(), revision, take })
+        .collect()
+}
+
+impl Keeper {
+    async fn run(mut self) {
+        let (mut view, mut standing) = (self.roster.view(), self.member.standing());
+        loop {
+            self.member.revoke_silent(&self.roster).await;
+            let me = standing.borrow_and_update().clone();
+            let (moves, loads) = {
+                let view = view.borrow_and_update();
+                self.update_share(&view, &me);
+                self.end_tenures(&view, &me);
+                (self.plan(&view, &me), view.loads)
+            };
+            if !self.make(moves, &me, loads).await {
+                tokio::time::sleep(Duration::from_millis(20)).await;
+            }
+            tokio::select! {
+                _ = view.changed() => {}
+                _ = standing.changed() => {}
+                _ = self.wanted.changed() => self.wanted.mark_changed(),
+                () = self.dropped.notified() => {}
+                () = tokio::time::sleep(TICK) => {}
+            }
+        }
+    }
+
+    fn update_share(&mut self, view: &View, me: &Standing) {
+        let members = view.eligible();
+        let inputs = || members.iter().copied().chain([me.id.as_str()]);
+        let wanted = self.wanted.borrow_and_update();
+        if wanted.has_changed() || !inputs().eq(&self.share.0) {
+            let owners = assign(wanted.iter().map(String::as_str), &members, self.spread);
+            let mine =
+                owners.into_iter().filter(|(_, owner)| *owner == me.id).map(|(name, _)| name.to_owned());
+            self.share = (inputs().map(String::from).collect(), mine.collect());
+        }
+    }
+
+    fn end_tenures(&mut self, view: &View, me: &Standing) {
+        self.held.send_if_modified(|held| {
+            let before = held.len();
+            held.retain(|name, claim| {
+                let lost = match view.check(claim.reference()) {
+                    Verdict::Held => false,
+                    Verdict::Deposed => true,
+                    // Either the view lags behind the take, or it was loaded anew and the take is gone.
+                    Verdict::Unseen => self.tenures.get(name).is_none_or(|(_, loads)| *loads != view.loads),
+                };
+                let keep = !lost && claim.reference().member == me.id && self.share.1.contains(name);
+                if !keep {
+                    claim.0.ending.cancel();
+                }
+                keep
+            });
+            held.len() != before
+        });
+        self.tenures.retain(|_, (tenure, _)| tenure.strong_count() > 0);
+    }
+
+    fn plan(&self, view: &View, me: &Standing) -> Vec<Move> {
+        // Members of a bucket that was wiped or rolled back may still be acting on its claims.
+        let doubtful =
+            (me.after_reset || view.claims.is_empty()) && me.joined.elapsed() < self.member.timeout();
+        if doubtful || !view.synced || !me.is_acting() {
+            return Vec::new();
+        }
+        moves(view, &me.id, &self.share.1, |name| self.tenures.contains_key(name))
+    }
+
+    /// Says whether every move succeeded. One that did not is planned again from the next view.
+    async fn make(&mut self, moves: Vec<Move>, me: &Standing, loads: u64) -> bool {
+        let results = join_all(moves.iter().map(|step| async {
+            let entry = ClaimEntry::held_by(if step.take { &me.id } else { "" });
+            self.member.bucket().update(&format!("{CLAIM_PREFIX}{}", step.name), &entry, step.revision).await
+        }))
+        .await;
+        let succeeded = results.iter().all(Result::is_ok);
+        let mut taken = Held::new();
+        for (Move { name, take, .. }, result) in moves.into_iter().zip(results) {
+            let (true, Ok(revision)) = (take, result) else { continue };
+            let tenure = Arc::new(Tenure {
+                reference: ClaimRef { name: name.clone(), member: me.id.clone(), revision },
+                member: self.member.clone(),
+                standing: self.member.standing(),
+                ending: CancellationToken::new(),
+                dropped: self.dropped.clone(),
+            });
+            self.tenures.insert(name.clone(), (Arc::downgrade(&tenure), loads));
+            taken.insert(name, Claim(tenure));
+        }
+        if !taken.is_empty() {
+            self.held.send_modify(|held| held.extend(taken));
+        }
+        succeeded
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::roster::tests::view;
+
+    #[test]
+    fn only_free_claims_are_taken_and_only_finished_ones_released() {
+        let view = view(&[
+            ("member.live", json!({})),
+            ("member.dead", json!({"state": "revoked"})),
+            ("claim.of-live", json!({"member": "live"})),
+            ("claim.of-dead", json!({"member": "dead"})),
+            ("claim.of-missing", json!({"member": "missing"})),
+            ("claim.released", json!({"member": ""})),
+            ("claim.surplus", json!({"member": "me"})),
+            ("claim.finishing", json!({"member": "me"})),
+        ]);
+        let share = ["new", "of-live", "of-dead", "of-missing", "released"].map(String::from).into();
+        let planned = moves(&view, "me", &share, |name| name == "finishing");
+        let planned: Vec<_> =
+            planned.iter().map(|step| (step.name.as_str(), step.revision, step.take)).collect();
+        assert_eq!(
+            planned,
+            [("new", 0, true), ("of-dead", 4, true), ("released", 6, true), ("surplus", 7, false)]
+        );
+    }
+}

@@ -1,0 +1,310 @@
+//! The connection to NATS, and requests over it.
+
+use std::{sync::Arc, time::Duration};
+
+use async_nats::{Client, ConnectErrorKind, Event, HeaderMap, Message, RequestErrorKind, ServerAddr};
+use bytes::Bytes;
+use kubebus_protocol::{
+    VERSION, codec,
+    header::{PROTOCOL, TRACEPARENT},
+    names::Name,
+    reply::{Code, Refusal, Reply},
+    subjects::Subjects,
+};
+use kubebus_telemetry::{Check, Health};
+use serde::{Serialize, de::DeserializeOwned};
+use tokio::sync::watch;
+use tokio_util::sync::CancellationToken;
+
+use crate::{Backoff, Error, MemberOptions, Options};
+
+/// What a service needs from the process that runs it.
+#[derive(Clone)]
+#[non_exhaustive]
+pub struct Host {
+    /// How to reach the bus.
+    pub bus: Options,
+    /// How to be a member.
+    pub member: MemberOptions,
+    /// Where to report readiness.
+    pub health: Health,
+    /// Cancelled when the service should finish its work and return.
+    pub shutdown: CancellationToken,
+}
+
+impl Host {
+    /// Gathers the parts.
+    pub fn new(bus: Options, member: MemberOptions, health: Health, shutdown: CancellationToken) -> Self {
+        Self { bus, member, health, shutdown }
+    }
+
+    /// Connects as `identity`, waiting for NATS to be reachable. Gives `None` if shut down first.
+    pub async fn connect(&self, identity: &str, role: Role) -> Result<Option<Bus>, Error> {
+        self.shutdown
+            .run_until_cancelled(Bus::connect(&self.bus, identity, role, &self.health))
+            .await
+            .transpose()
+    }
+}
+
+/// What a connection may set up for itself.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    /// The watcher or the writer, which create streams and buckets.
+    Core,
+    /// Anything else. It asks the writer for its bucket.
+    Worker,
+}
+
+/// One identity's connection to one cluster's bus. Clones share it.
+#[derive(Clone)]
+pub struct Bus(Arc<Inner>);
+
+struct Inner {
+    client: Client,
+    subjects: Subjects,
+    identity: Name,
+    role: Role,
+    replicas: Option<u8>,
+    /// Counts connections and disconnections.
+    breaks: watch::Receiver<u64>,
+}
+
+/// The value of a header.
+pub fn header<'a>(headers: Option<&'a HeaderMap>, name: &str) -> Option<&'a str> {
+    headers?.get(name).map(|value| value.as_str())
+}
+
+pub(crate) fn protocol_headers(traceparent: Option<&str>) -> HeaderMap {
+    let mut headers = HeaderMap::new();
+    headers.insert(PROTOCOL, VERSION.to_string());
+    if let Some(traceparent) = traceparent {
+        headers.insert(TRACEPARENT, async_nats::HeaderValue::from_lossy(traceparent));
+    }
+    headers
+}
+
+fn addresses(servers: &[ServerAddr]) -> String {
+    Vec::from_iter(servers.iter().map(|server| format!("{}:{}", server.host(), server.port()))).join(",")
+}
+
+impl Bus {
+    /// Connects, trying until NATS is reachable. Fails only for what waiting cannot mend.
+    pub async fn connect(
+        options: &Options,
+        identity: &str,
+        role: Role,
+        health: &Health,
+    ) -> Result<Self, Error> {
+        let check = Arc::new(health.check(format!("{identity}: NATS")));
+        let mut backoff = Backoff::up_to(Duration::from_secs(2));
+        loop {
+            match Self::attempt(options, identity, role, check.clone()).await {
+                Err(error @ (Error::Config(_) | Error::OldServer(_) | Error::NoJetStream)) => {
+                    return Err(error);
+                }
+                Err(error) => check.fail(format_args!("{error}; retrying")),
+                Ok(bus) => return Ok(bus),
+            }
+            backoff.wait().await;
+        }
+    }
+
+    /// Connects with one attempt, for a command that should fail rather than wait.
+    pub async fn connect_once(options: &Options, identity: &str) -> Result<Self, Error> {
+        Self::attempt(options, identity, Role::Worker, Arc::new(Health::default().check("NATS"))).await
+    }
+
+    async fn attempt(
+        options: &Options,
+        identity: &str,
+        role: Role,
+        check: Arc<Check>,
+    ) -> Result<Self, Error> {
+        let identity: Name = identity.parse().map_err(|error| Error::Config(format!("{error}")))?;
+        let subjects = Subjects::new(options.cluster.clone());
+        let servers = options.servers()?;
+        let (count_break, breaks) = watch::channel(0);
+        let (reporter, at) = (check.clone(), addresses(&servers));
+        let on_event = move |event| {
+            match event {
+                Event::Connected => reporter.pass(),
+                Event::Disconnected => reporter.fail("the connection was lost; reconnecting"),
+                Event::ServerError(ref error) => tracing::warn!("NATS reports: {error}"),
+                _ => {}
+            }
+            if matches!(event, Event::Disconnected) {
+                count_break.send_modify(|count| *count += 1);
+            }
+            std::future::ready(())
+        };
+        let connecting = options
+            .credentials(&servers)?
+            .name(format!("kubebus {identity}"))
+            .custom_inbox_prefix(subjects.inbox(&identity))
+            // Three unanswered pings end a connection that died silently.
+            .ping_interval(Duration::from_secs(2))
+            // Above what JetStream's flow control lets into flight; the queue is allocated as it fills.
+            .subscription_capacity(1 << 18)
+            .reconnect_delay_callback(|attempts| {
+                Duration::from_millis(50 * attempts.saturating_sub(1).min(20) as u64)
+            })
+            .event_callback(on_event)
+            .connect(servers);
+        let client = connecting.await.map_err(|error| match error.kind() {
+            ConnectErrorKind::Authentication | ConnectErrorKind::AuthorizationViolation => {
+                Error::Client(format!("{at} refused the credentials; check the --nats-* flags"))
+            }
+            _ => Error::Client(format!("cannot reach {at} ({error}); check NATS_URL")),
+        })?;
+        let bus = Self(Arc::new(Inner {
+            client,
+            subjects,
+            identity,
+            role,
+            replicas: options.nats_replicas,
+            breaks,
+        }));
+        bus.check_server().await?;
+        check.pass();
+        Ok(bus)
+    }
+
+    async fn check_server(&self) -> Result<(), Error> {
+        let info = self.client().server_info();
+        if !is_new_enough(&info.version) {
+            return Err(Error::OldServer(info.version));
+        }
+        // A server without JetStream may still route to one that has it.
+        if !info.jetstream && self.api::<serde_json::Value>("INFO", Bytes::new()).await.is_err() {
+            return Err(Error::NoJetStream);
+        }
+        Ok(())
+    }
+
+    /// The NATS client.
+    pub fn client(&self) -> &Client {
+        &self.0.client
+    }
+
+    /// This cluster's names.
+    pub fn subjects(&self) -> &Subjects {
+        &self.0.subjects
+    }
+
+    /// The worker or service that is connected.
+    pub fn identity(&self) -> &Name {
+        &self.0.identity
+    }
+
+    pub(crate) fn role(&self) -> Role {
+        self.0.role
+    }
+
+    pub(crate) fn replicas(&self) -> u8 {
+        self.0.replicas.unwrap_or_else(|| if self.client().server_info().cluster.is_some() { 3 } else { 1 })
+    }
+
+    /// A receiver that changes at the next disconnection.
+    pub fn breaks(&self) -> watch::Receiver<u64> {
+        let mut breaks = self.0.breaks.clone();
+        breaks.mark_unchanged();
+        breaks
+    }
+
+    /// Sends a request. It is never queued for a later connection, and fails if this one breaks.
+    pub(crate) async fn exchange(
+        &self,
+        subject: String,
+        headers: HeaderMap,
+        payload: Bytes,
+        timeout: Duration,
+    ) -> Result<Message, Error> {
+        let mut breaks = self.breaks();
+        if self.client().connection_state() != async_nats::connection::State::Connected {
+            return Err(Error::Disconnected);
+        }
+        let mut request = async_nats::Request::new().payload(payload).timeout(None);
+        if !headers.is_empty() {
+            request = request.headers(headers);
+        }
+        let answer = tokio::select! {
+            biased;
+            answer = tokio::time::timeout(timeout, self.client().send_request(subject.clone(), request)) => answer,
+            _ = breaks.changed() => return Err(Error::Disconnected),
+        };
+        let Ok(answer) = answer else { return Err(Error::Timeout(subject)) };
+        answer.map_err(|error| match error.kind() {
+            RequestErrorKind::NoResponders => Error::NoResponders(subject),
+            RequestErrorKind::MaxPayloadExceeded => Error::TooLarge(self.client().max_payload()),
+            _ => Error::client(error),
+        })
+    }
+
+    /// Asks a kubebus service, and turns its refusal into [`Error::Refused`].
+    pub async fn request<T: DeserializeOwned>(
+        &self,
+        subject: String,
+        body: &impl Serialize,
+        traceparent: Option<&str>,
+        timeout: Duration,
+    ) -> Result<T, Error> {
+        let answer = self
+            .exchange(subject, protocol_headers(traceparent), codec::encode(body)?.into(), timeout)
+            .await?;
+        codec::check_version(header(answer.headers.as_ref(), PROTOCOL))?;
+        Ok(Result::from(codec::decode::<Reply<T>>(&answer.payload)?)?)
+    }
+
+    /// Who sent a request on `kubebus.<cluster>.<topic>.<sender>`, and where to answer. Gives `None`,
+    /// and the request must be dropped, if it asks for an answer outside its sender's inbox.
+    pub fn sender_of(&self, message: &Message) -> Option<(Name, String)> {
+        let (sender, reply) = (Subjects::sender(&message.subject)?, message.reply.as_deref()?);
+        self.subjects().is_inbox_of(&sender, reply).then(|| (sender, reply.to_owned()))
+    }
+
+    /// Decodes a request, after checking its protocol version.
+    pub fn read<T: DeserializeOwned>(message: &Message) -> Result<T, Refusal> {
+        codec::check_version(header(message.headers.as_ref(), PROTOCOL))
+            .and_then(|()| codec::decode(&message.payload))
+            .map_err(|error| Refusal::new(Code::Invalid, error))
+    }
+
+    /// Answers a request. An answer too large for the server becomes a refusal that says so.
+    pub async fn reply<T: Serialize>(&self, to: String, answer: Result<T, Refusal>) {
+        let limit = self.client().max_payload();
+        let body =
+            codec::encode(&Reply::from(answer)).ok().filter(|body| body.len() + 64 <= limit).or_else(|| {
+                codec::encode(&Reply::<T>::Refused(Refusal::new(Code::TooLarge, Error::TooLarge(limit)))).ok()
+            });
+        let sent =
+            self.client().publish_with_headers(to, protocol_headers(None), body.unwrap_or_default().into());
+        // The asker gives up by itself, so an answer that cannot be queued is dropped.
+        _ = tokio::time::timeout(Duration::from_secs(1), sent).await;
+    }
+
+    /// Waits briefly for what was published to leave the process.
+    pub async fn flush(&self) {
+        _ = tokio::time::timeout(Duration::from_secs(1), self.client().flush()).await;
+    }
+}
+
+fn is_new_enough(version: &str) -> bool {
+    let mut parts = version.trim_start_matches('v').split('.').map(|part| part.parse::<u32>().unwrap_or(0));
+    (parts.next(), parts.next()) >= (Some(2), Some(12))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn nats_must_be_2_12_or_newer() {
+        for version in ["2.12.0", "2.15.1", "3.0.0", "2.12.0-RC.1"] {
+            assert!(is_new_enough(version), "{version}");
+        }
+        for version in ["2.9.10", "2.11.9", "1.14.0", ""] {
+            assert!(!is_new_enough(version), "{version}");
+        }
+    }
+}

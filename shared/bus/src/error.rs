@@ -1,0 +1,64 @@
+//! What can go wrong on the bus.
+
+use kubebus_protocol::{codec, reply::Refusal};
+
+/// A failed use of the bus. All but the first four variants pass when tried again.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// A flag or a file that it names is wrong.
+    #[error("{0}")]
+    Config(String),
+    /// The server is older than 2.12.
+    #[error(
+        "NATS {0} is too old: kubebus needs the atomic batches of NATS 2.12 or newer; upgrade the server"
+    )]
+    OldServer(String),
+    /// The server has no JetStream.
+    #[error("NATS has no JetStream: start nats-server with --jetstream, and enable it for this account")]
+    NoJetStream,
+    /// A message exceeds the server's `max_payload`.
+    #[error("the message exceeds NATS's max_payload of {0} bytes")]
+    TooLarge(usize),
+    /// The connection is down, or was since the operation began.
+    #[error("the connection to NATS was lost")]
+    Disconnected,
+    /// Nothing subscribes to the subject.
+    #[error("nothing answers on {0}")]
+    NoResponders(String),
+    /// No answer came in time. The operation may have happened.
+    #[error("no answer on {0} in time")]
+    Timeout(String),
+    /// The stream or bucket does not exist.
+    #[error("the stream does not exist")]
+    NoStream,
+    /// A compare-and-set found another revision.
+    #[error("someone else wrote first")]
+    Conflict,
+    /// A reader missed a message, or its consumer is gone.
+    #[error("the subscription broke: {0}")]
+    Broken(&'static str),
+    /// JetStream refused for another reason, such as a full store.
+    #[error("JetStream refused: {description} (error {code})")]
+    JetStream {
+        /// JetStream's error code.
+        code: u64,
+        /// JetStream's words.
+        description: String,
+    },
+    /// A kubebus service refused.
+    #[error("{}", .0.message)]
+    Refused(#[from] Refusal),
+    /// A message cannot be encoded or decoded.
+    #[error(transparent)]
+    Codec(#[from] codec::Error),
+    /// The client failed in another way.
+    #[error("NATS: {0}")]
+    Client(String),
+}
+
+impl Error {
+    pub(crate) fn client(error: impl ToString) -> Self {
+        Self::Client(error.to_string())
+    }
+}

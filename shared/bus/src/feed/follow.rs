@@ -1,0 +1,151 @@
+//! The consumer's end of a feed.
+
+use std::{convert::Infallible, time::Duration};
+
+use kubebus_protocol::{
+    feed::{Feed, FeedState, MARK_INTERVAL, STALL_AFTER, Want},
+    reply::Done,
+};
+use parking_lot::Mutex;
+use tokio::{sync::Notify, time::Instant};
+
+use super::{Change, Incoming, Status, progress::Progress};
+use crate::{Backoff, Bus, Error, Tail};
+
+/// What receives a feed.
+pub trait Sink: Send {
+    /// A pass over the stream begins. Collect its changes apart from earlier ones, and use them in their
+    /// place once the status is complete.
+    fn restart(&mut self);
+    /// An object changed.
+    fn change(&mut self, change: Change);
+    /// The feed's status changed.
+    fn status(&mut self, status: &Status);
+    /// Every change up to this resourceVersion has been delivered.
+    fn reflects(&mut self, _resource_version: u64) {}
+    /// A mark arrived.
+    fn mark(&mut self) {}
+}
+
+/// Asks the watcher for `feed` and delivers it to `sink`, through every outage, until dropped.
+pub async fn follow(bus: &Bus, feed: &Feed, sink: &mut impl Sink) -> Infallible {
+    let follower = Follower { bus, feed, wants_mark: Notify::new(), answer: Mutex::new(None) };
+    tokio::select! {
+        never = follower.keep_wanting() => never,
+        never = follower.keep_reading(Reporter { sink, last: Status::default() }) => never,
+    }
+}
+
+struct Follower<'a> {
+    bus: &'a Bus,
+    feed: &'a Feed,
+    wants_mark: Notify,
+    /// What the watchers' last answer means, unless it was yes.
+    answer: Mutex<Option<Status>>,
+}
+
+struct Reporter<'a, S> {
+    sink: &'a mut S,
+    last: Status,
+}
+
+impl<S: Sink> Reporter<'_, S> {
+    fn report(&mut self, status: &Status) {
+        if *status != self.last {
+            self.last = status.clone();
+            self.sink.status(status);
+        }
+    }
+}
+
+impl Follower<'_> {
+    async fn keep_wanting(&self) -> Infallible {
+        let subject = self.bus.subjects().want(self.bus.identity(), &self.feed.id());
+        let mut mark = false;
+        loop {
+            let (want, next) = (Want::new(self.feed.clone(), mark), Instant::now() + MARK_INTERVAL);
+            let answer = match self.bus.request::<Done>(subject.clone(), &want, None, MARK_INTERVAL).await {
+                Err(Error::Refused(refusal)) if !refusal.code.is_transient() => {
+                    Some(Status::unknown(FeedState::Forbidden, refusal.message))
+                }
+                Err(Error::NoResponders(_)) => {
+                    Some(Status::unknown(FeedState::Syncing, "no watcher is running"))
+                }
+                Err(error) => Some(Status::unknown(FeedState::Syncing, error)),
+                Ok(_) => None,
+            };
+            *self.answer.lock() = answer;
+            tokio::time::sleep(Duration::from_millis(10)).await;
+            mark = tokio::time::timeout_at(next, self.wants_mark.notified()).await.is_ok();
+        }
+    }
+
+    async fn keep_reading(&self, mut reporter: Reporter<'_, impl Sink>) -> Infallible {
+        let mut backoff = Backoff::up_to(Duration::from_secs(1));
+        loop {
+            let Err(error) = self.read(&mut reporter).await;
+            if reporter.last.state.is_complete() {
+                backoff.reset();
+            }
+            let answer = self.answer.lock().clone();
+            reporter.report(&match error {
+                Error::NoStream => {
+                    answer.unwrap_or(Status::unknown(FeedState::Syncing, "waiting for the watcher"))
+                }
+                Error::Broken(STALLED) => self.stalled(),
+                error => Status::unknown(FeedState::Syncing, error),
+            });
+            self.wants_mark.notify_one();
+            backoff.wait().await;
+        }
+    }
+
+    fn stalled(&self) -> Status {
+        let answer = self.answer.lock().clone();
+        let status = answer.unwrap_or(Status::unknown(FeedState::Syncing, "no mark came from the watcher"));
+        Status { stalled: status.state == FeedState::Syncing, ..status }
+    }
+
+    async fn read(&self, reporter: &mut Reporter<'_, impl Sink>) -> Result<Infallible, Error> {
+        let (subjects, id) = (self.bus.subjects(), self.feed.id());
+        let (stream, prefix) = (subjects.feed_stream(&id), subjects.feed_prefix(&id));
+        let mut tail = Tail::open(self.bus, &stream, &[]).await?;
+        let mut progress = Progress::new(self.bus.stream_state(&stream).await?.last_seq);
+        if reporter.last.stalled {
+            progress.doubt(reporter.last.clone());
+        }
+        reporter.sink.restart();
+        let (mut last_mark, mut was_complete) = (Instant::now(), false);
+        loop {
+            reporter.report(&progress.status);
+            if std::mem::take(&mut progress.wants_mark) {
+                self.wants_mark.notify_one();
+            }
+            let delivery = tail.next().await?;
+            if last_mark.elapsed() > STALL_AFTER {
+                // A reader that fell behind may have missed tombstones that expired, so it starts over.
+                if was_complete {
+                    return Err(Error::Broken(STALLED));
+                }
+                progress.doubt(self.stalled());
+            }
+            if let Some(delivery) = delivery {
+                let message = Incoming::read(&prefix, &delivery);
+                if progress.observe(&message, delivery.sequence) {
+                    last_mark = Instant::now();
+                    reporter.sink.mark();
+                }
+                if let Incoming::Change(change) = message {
+                    reporter.sink.change(change);
+                }
+            }
+            if let Some(version) = tail.is_caught_up().then(|| progress.caught_up()).flatten() {
+                was_complete = true;
+                reporter.report(&progress.status);
+                reporter.sink.reflects(version);
+            }
+        }
+    }
+}
+
+const STALLED: &str = "the feed stalled";

@@ -1,0 +1,11 @@
+//! Both ends of a feed's stream: the watcher's [`Publisher`], and [`follow`] for consumers.
+
+mod follow;
+mod message;
+mod progress;
+mod publish;
+
+pub use follow::{Sink, follow};
+pub use message::{Change, Incoming};
+pub use progress::Status;
+pub use publish::{MAX_BATCH, Publisher, feeds};

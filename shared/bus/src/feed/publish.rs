@@ -1,0 +1,181 @@
+//! The watcher's end of a feed.
+//!
+//! One atomic batch is in flight at a time, and each expects the stream's last sequence. So the stream
+//! has no gaps, and a watcher that was replaced is refused. Expectations are never pipelined: after a
+//! rival's single message, the second of two would pass. `Nats-Expected-Last-Msg-Id` is never used: one
+//! refusal of it stops a replicated stream.
+
+use std::time::Duration;
+
+use async_nats::HeaderMap;
+use bytes::Bytes;
+use kubebus_protocol::{
+    codec,
+    feed::{Feed, FeedId, Mark, Op, Outline},
+    header::OP,
+};
+use serde_json::json;
+use tokio::sync::watch;
+
+use super::{Change, Incoming};
+use crate::{Bus, Claim, Error, Tail, connection::protocol_headers, random_id, stream::TIMEOUT};
+
+/// The most changes to pass to [`Publisher::publish`] at once.
+pub const MAX_BATCH: usize = 500;
+/// Far longer than a consumer can lag without counting as stalled.
+const TOMBSTONE_LIFE: Duration = Duration::from_secs(600);
+/// Room for the headers that make a message part of a batch, and for NATS's framing.
+const HEADER_ROOM: usize = 256;
+const FEED_METADATA: &str = "kubebus.feed";
+
+/// The feeds that have a stream on this cluster's bus.
+pub async fn feeds(bus: &Bus) -> Result<Vec<Feed>, Error> {
+    let streams = bus.streams(&bus.subjects().scoped("obj.>")).await?;
+    Ok(streams
+        .values()
+        .filter_map(|metadata| serde_json::from_str(metadata.get(FEED_METADATA)?).ok())
+        .collect())
+}
+
+/// The right to append to a feed's stream. After any error it must be dropped, and the feed taken anew.
+pub struct Publisher {
+    bus: Bus,
+    id: FeedId,
+    claim: Claim,
+    breaks: watch::Receiver<u64>,
+    last: u64,
+}
+
+impl Publisher {
+    /// Takes over a feed's stream, creating it if need be, and fences any predecessor with `fence`.
+    ///
+    /// The last sequence is read before the claim is proved. If the claim moves after that, either the
+    /// successor's fence refuses this one, or this one is followed by it.
+    pub async fn take(bus: &Bus, claim: &Claim, fence: &Mark) -> Result<Self, Error> {
+        let (id, breaks) = (fence.feed.id(), bus.breaks());
+        let stream = bus.subjects().feed_stream(&id);
+        let settings = json!({
+            "max_msgs_per_subject": 1,
+            "allow_atomic": true,
+            "allow_msg_ttl": true,
+            "metadata": {FEED_METADATA: json!(fence.feed).to_string()},
+        });
+        bus.ensure_stream(&stream, &format!("{}>", bus.subjects().feed_prefix(&id)), settings).await?;
+        let last = bus.stream_state(&stream).await?.last_seq;
+        if !claim.prove().await {
+            return Err(Error::Conflict);
+        }
+        let mut publisher = Self { bus: bus.clone(), id, claim: claim.clone(), breaks, last };
+        publisher.mark(fence).await?;
+        Ok(publisher)
+    }
+
+    /// Shows `each` every object that the stream holds, without its body, and erases foreign messages.
+    pub async fn survey(&mut self, mut each: impl FnMut(Change)) -> Result<(), Error> {
+        let subjects = self.bus.subjects();
+        let (prefix, marks) = (subjects.feed_prefix(&self.id), subjects.mark(&self.id));
+        let mut tail = Tail::headers(&self.bus, &subjects.feed_stream(&self.id)).await?;
+        let mut foreign = Vec::new();
+        loop {
+            let delivery = tail.next().await?.ok_or(Error::Broken("the stream lacks its last message"))?;
+            match Incoming::read(&prefix, &delivery) {
+                Incoming::Change(change) if change.op != Op::Delete => each(change),
+                Incoming::Foreign(_) if *delivery.subject != marks => {
+                    foreign.push(delivery.subject.to_string())
+                }
+                _ => {}
+            }
+            if delivery.sequence >= self.last {
+                break;
+            }
+        }
+        for subject in foreign {
+            tracing::warn!(subject, "erasing a message that no watcher published");
+            let mut headers = protocol_headers(None);
+            headers.insert(OP, Op::Delete.as_str());
+            self.append(vec![(subject, expiring(headers), Bytes::new())]).await?;
+        }
+        Ok(())
+    }
+
+    /// The body last published for an object, for the tombstone of a deletion that no watch saw.
+    pub async fn last_body(&self, namespace: &str, name: &str) -> Result<Bytes, Error> {
+        let subjects = self.bus.subjects();
+        let (stream, subject) = (subjects.feed_stream(&self.id), subjects.object(&self.id, namespace, name));
+        Ok(self.bus.last_message(&stream, &subject).await?.map(|stored| stored.payload).unwrap_or_default())
+    }
+
+    /// The number of messages in the stream.
+    pub async fn messages(&self) -> Result<u64, Error> {
+        Ok(self.bus.stream_state(&self.bus.subjects().feed_stream(&self.id)).await?.messages)
+    }
+
+    /// Publishes a mark.
+    pub async fn mark(&mut self, mark: &Mark) -> Result<(), Error> {
+        let mut headers = protocol_headers(None);
+        headers.insert(OP, Op::Mark.as_str());
+        self.append(vec![(self.bus.subjects().mark(&self.id), headers, codec::encode(mark)?.into())]).await
+    }
+
+    /// Publishes changes, all or none. An object too large for the server is withheld.
+    pub async fn publish(&mut self, changes: Vec<Change>) -> Result<(), Error> {
+        let limit = self.bus.client().max_payload();
+        let messages = changes.into_iter().map(|mut change| {
+            let mut headers = change.headers();
+            let header_size: usize =
+                headers.iter().map(|(name, values)| AsRef::<str>::as_ref(name).len() + values[0].as_str().len() + 4).sum();
+            let fits = |body: &[u8]| body.len() + header_size + HEADER_ROOM <= limit;
+            if !fits(&change.body) {
+                change.body = Outline::of(&change.body).filter(|outline| fits(outline)).unwrap_or_default().into();
+                if change.op == Op::Put {
+                    tracing::warn!(
+                        feed = %self.id, namespace = change.namespace, name = change.name,
+                        "withholding an object over NATS's max_payload of {limit} bytes; raise that limit to carry it"
+                    );
+                    headers.insert(OP, Op::Withheld.as_str());
+                }
+            }
+            let headers = if change.op == Op::Delete { expiring(headers) } else { headers };
+            (self.bus.subjects().object(&self.id, &change.namespace, &change.name), headers, change.body)
+        });
+        self.append(messages.collect()).await
+    }
+
+    async fn append(&mut self, mut messages: Vec<(String, HeaderMap, Bytes)>) -> Result<(), Error> {
+        if !self.claim.is_acting() && !self.claim.prove().await {
+            return Err(Error::Conflict);
+        }
+        if self.breaks.has_changed().unwrap_or(true) {
+            return Err(Error::Disconnected);
+        }
+        let (batch, count) = (random_id(), messages.len());
+        for (position, (_, headers, _)) in (1..).zip(&mut messages) {
+            if position == 1 {
+                headers.insert("Nats-Expected-Last-Sequence", self.last.to_string());
+            }
+            // A lone message is atomic as it is, and costs the server less without a batch's staging.
+            if count > 1 {
+                headers.insert("Nats-Batch-Id", batch.as_str());
+                headers.insert("Nats-Batch-Sequence", position.to_string());
+                if position == count {
+                    headers.insert("Nats-Batch-Commit", "1");
+                }
+            }
+        }
+        let Some((subject, headers, body)) = messages.pop() else { return Ok(()) };
+        for (subject, headers, body) in messages {
+            self.bus.client().publish_with_headers(subject, headers, body).await.map_err(Error::client)?;
+        }
+        let stored = self.bus.store(subject, headers, body, TIMEOUT).await?;
+        if stored != self.last + count as u64 {
+            return Err(Error::Conflict);
+        }
+        self.last = stored;
+        Ok(())
+    }
+}
+
+fn expiring(mut headers: HeaderMap) -> HeaderMap {
+    headers.insert("Nats-TTL", format!("{}s", TOMBSTONE_LIFE.as_secs()));
+    headers
+}

@@ -1,0 +1,131 @@
+//! The flags that say how to reach the bus, and how to be a member.
+
+use std::{
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use async_nats::{ConnectOptions, ServerAddr};
+use kubebus_protocol::names::Name;
+use percent_encoding::percent_decode_str;
+
+use crate::Error;
+
+/// How to reach NATS, and which cluster's bus to use.
+#[derive(Clone, clap::Args)]
+#[command(next_help_heading = "Bus")]
+#[group(id = "bus")]
+#[non_exhaustive]
+pub struct Options {
+    /// NATS servers, separated by commas [default: $NATS_URL, else nats://127.0.0.1:4222]
+    #[arg(long, env = "KUBEBUS_NATS_URL", hide_env_values = true, value_name = "URLS")]
+    pub nats_url: Option<String>,
+    /// Scopes every subject, stream and bucket, so that clusters can share one NATS
+    #[arg(long, env = "KUBEBUS_CLUSTER", default_value = "default", value_name = "NAME")]
+    pub cluster: Name,
+    /// NATS user
+    #[arg(long, env = "KUBEBUS_NATS_USER", requires = "nats_password_file", value_name = "NAME")]
+    pub nats_user: Option<String>,
+    /// File that holds the NATS user's password
+    #[arg(long, env = "KUBEBUS_NATS_PASSWORD_FILE", requires = "nats_user", value_name = "FILE")]
+    pub nats_password_file: Option<PathBuf>,
+    /// File that holds an NKey seed
+    #[arg(long, env = "KUBEBUS_NATS_NKEY_FILE", value_name = "FILE")]
+    pub nats_nkey_file: Option<PathBuf>,
+    /// NATS credentials file (JWT and seed)
+    #[arg(long, env = "KUBEBUS_NATS_CREDS_FILE", value_name = "FILE")]
+    pub nats_creds_file: Option<PathBuf>,
+    /// Require TLS, and trust the certificate authorities in this PEM file
+    #[arg(long, env = "KUBEBUS_NATS_CA_FILE", value_name = "FILE")]
+    pub nats_ca_file: Option<PathBuf>,
+    /// Client certificate for NATS, in PEM
+    #[arg(long, env = "KUBEBUS_NATS_CERT_FILE", requires = "nats_key_file", value_name = "FILE")]
+    pub nats_cert_file: Option<PathBuf>,
+    /// Key of the client certificate, in PEM
+    #[arg(long, env = "KUBEBUS_NATS_KEY_FILE", requires = "nats_cert_file", value_name = "FILE")]
+    pub nats_key_file: Option<PathBuf>,
+    /// Copies of each stream that a watcher or writer creates [default: 3 on a NATS cluster, else 1]
+    #[arg(long, env = "KUBEBUS_NATS_REPLICAS", value_parser = clap::value_parser!(u8).range(1..=5), value_name = "N")]
+    pub nats_replicas: Option<u8>,
+}
+
+fn read(flag: &str, path: &Path) -> Result<String, Error> {
+    let text = std::fs::read_to_string(path)
+        .map_err(|error| Error::Config(format!("cannot read {flag} {}: {error}", path.display())))?;
+    Ok(text.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']).to_owned())
+}
+
+impl Options {
+    /// The URLs given by flag or variable, if any.
+    pub fn given_url(&self) -> Option<String> {
+        self.nats_url.clone().or_else(|| std::env::var("NATS_URL").ok()).filter(|url| !url.is_empty())
+    }
+
+    pub(crate) fn servers(&self) -> Result<Vec<ServerAddr>, Error> {
+        let urls = self.given_url().unwrap_or_else(|| "nats://127.0.0.1:4222".into());
+        // The URL is not repeated in the error, as it may hold a password.
+        let invalid = |_| {
+            Error::Config(
+                "invalid --nats-url or NATS_URL: expected nats://host:port or tls://host:port".into(),
+            )
+        };
+        urls.split(',').map(|url| url.trim().parse().map_err(invalid)).collect()
+    }
+
+    pub(crate) fn credentials(&self, servers: &[ServerAddr]) -> Result<ConnectOptions, Error> {
+        let mut options = ConnectOptions::new();
+        let decoded = |text: &str| percent_decode_str(text).decode_utf8_lossy().into_owned();
+        match servers.iter().find_map(|server| Some((server.username()?, server.password()))) {
+            Some((user, Some(password))) => {
+                options = options.user_and_password(decoded(user), decoded(password))
+            }
+            Some((token, None)) => options = options.token(decoded(token)),
+            None => {}
+        }
+        if let (Some(user), Some(file)) = (&self.nats_user, &self.nats_password_file) {
+            options = options.user_and_password(user.clone(), read("--nats-password-file", file)?);
+        }
+        if let Some(file) = &self.nats_nkey_file {
+            options = options.nkey(read("--nats-nkey-file", file)?.trim().into());
+        }
+        if let Some(file) = &self.nats_creds_file {
+            let invalid = |_| Error::Config(format!("{} is not a NATS credentials file", file.display()));
+            options = options.credentials(&(read("--nats-creds-file", file)? + "\n")).map_err(invalid)?;
+        }
+        if let Some(file) = &self.nats_ca_file {
+            read("--nats-ca-file", file)?;
+            options = options.add_root_certificates(file.clone()).require_tls(true);
+        }
+        if let (Some(cert), Some(key)) = (&self.nats_cert_file, &self.nats_key_file) {
+            read("--nats-cert-file", cert)?;
+            read("--nats-key-file", key)?;
+            options = options.add_client_certificate(cert.clone(), key.clone());
+        }
+        Ok(options)
+    }
+}
+
+/// How a process stays a member.
+#[derive(Clone, Copy, Debug, clap::Args)]
+#[command(next_help_heading = "Bus")]
+#[group(id = "member")]
+#[non_exhaustive]
+pub struct MemberOptions {
+    /// How long a silent replica keeps its claims; it renews five times as often
+    #[arg(long, env = "KUBEBUS_MEMBER_TIMEOUT", default_value = "2500ms", value_parser = member_timeout, value_name = "DURATION")]
+    pub member_timeout: Duration,
+}
+
+impl MemberOptions {
+    /// Options with the given timeout.
+    pub fn with_timeout(member_timeout: Duration) -> Self {
+        Self { member_timeout }
+    }
+}
+
+fn member_timeout(text: &str) -> Result<Duration, String> {
+    let timeout =
+        humantime::parse_duration(text).map_err(|error| format!("{error}; write it as 2500ms or 15s"))?;
+    let allowed = Duration::from_millis(500)..=Duration::from_secs(300);
+    if allowed.contains(&timeout) { Ok(timeout) } else { Err("it must be between 500ms and 5m".into()) }
+}

@@ -1,0 +1,193 @@
+//! A live view of one bucket's members and claims.
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use kubebus_protocol::{
+    codec,
+    member::{CLAIM_PREFIX, ClaimEntry, ClaimRef, MEMBER_PREFIX, MemberEntry, MemberState},
+};
+use tokio::{sync::watch, time::Instant};
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::{Backoff, Bucket, Error};
+
+/// How long the entry of a member that left or was revoked is kept.
+pub(crate) const ENDED_KEPT: Duration = Duration::from_secs(600);
+
+/// An entry, and when this process saw it.
+#[derive(Clone, Debug)]
+pub struct Seen<T> {
+    /// The entry.
+    pub entry: T,
+    /// Its revision.
+    pub revision: u64,
+    /// When it arrived here, which is after it was sent.
+    pub at: Instant,
+}
+
+/// The members and claims last seen.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct View {
+    /// Whether the view is being kept up to date. If not, it is the last one that was.
+    pub synced: bool,
+    /// Counts the times that the bucket was read from its beginning.
+    pub loads: u64,
+    /// Members by id.
+    pub members: BTreeMap<String, Seen<MemberEntry>>,
+    /// Claims by name.
+    pub claims: BTreeMap<String, Seen<ClaimEntry>>,
+}
+
+/// What a view says about the claim on an intent.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Verdict {
+    /// The sender holds it.
+    Held,
+    /// The sender held it and no longer does.
+    Deposed,
+    /// The view does not show the sender taking it.
+    Unseen,
+}
+
+impl View {
+    /// Whether a member is known to have left or been revoked. A missing member is neither.
+    pub fn has_ended(&self, member: &str) -> bool {
+        self.members.get(member).is_some_and(|seen| seen.entry.state != MemberState::Active)
+    }
+
+    /// The members that should be given claims.
+    pub fn eligible(&self) -> Vec<&str> {
+        let active = || self.members.iter().filter(|(_, seen)| seen.entry.state == MemberState::Active);
+        let all_cold = active().all(|(_, seen)| seen.entry.cold);
+        active().filter(|(_, seen)| all_cold || !seen.entry.cold).map(|(id, _)| id.as_str()).collect()
+    }
+
+    /// Judges a claim.
+    pub fn check(&self, claim: &ClaimRef) -> Verdict {
+        match self.claims.get(&claim.name) {
+            _ if self.has_ended(&claim.member) => Verdict::Deposed,
+            Some(seen) if seen.revision == claim.revision && seen.entry.member == claim.member => {
+                Verdict::Held
+            }
+            Some(seen) if seen.revision >= claim.revision => Verdict::Deposed,
+            _ => Verdict::Unseen,
+        }
+    }
+
+    /// An unreadable entry keeps its revision, so that it can be replaced: a member's reads as cold and
+    /// is revoked once silent, and a claim's reads as free.
+    pub(crate) fn apply(&mut self, key: &str, payload: &[u8], revision: u64, at: Instant) {
+        if let Some(id) = key.strip_prefix(MEMBER_PREFIX) {
+            let entry = codec::decode(payload).unwrap_or_else(|_| {
+                let mut entry = MemberEntry::default();
+                entry.cold = true;
+                entry
+            });
+            if self.members.insert(id.into(), Seen { entry, revision, at }).is_none() {
+                self.members
+                    .retain(|_, seen| seen.entry.state == MemberState::Active || at - seen.at < ENDED_KEPT);
+            }
+        } else if let Some(name) = key.strip_prefix(CLAIM_PREFIX) {
+            self.claims.insert(
+                name.into(),
+                Seen { entry: codec::decode(payload).unwrap_or_default(), revision, at },
+            );
+        }
+    }
+}
+
+/// Follows a bucket for as long as a clone of it exists.
+#[derive(Clone)]
+pub struct Roster {
+    bucket: Bucket,
+    view: watch::Receiver<View>,
+    _task: Arc<AbortOnDropHandle<()>>,
+}
+
+impl Roster {
+    /// Starts following `bucket`, waiting for it to exist.
+    pub fn follow(bucket: Bucket) -> Self {
+        let (publish, view) = watch::channel(View::default());
+        let followed = bucket.clone();
+        let task = tokio::spawn(async move {
+            let mut backoff = Backoff::up_to(Duration::from_secs(1));
+            loop {
+                let Err(error) = read(&followed, &publish).await;
+                tracing::debug!("reading members again: {error}");
+                if publish.send_if_modified(|view| std::mem::take(&mut view.synced)) {
+                    backoff.reset();
+                }
+                backoff.wait().await;
+            }
+        });
+        Self { bucket, view, _task: Arc::new(AbortOnDropHandle::new(task)) }
+    }
+
+    /// The view, and its changes.
+    pub fn view(&self) -> watch::Receiver<View> {
+        self.view.clone()
+    }
+
+    /// The bucket that is followed.
+    pub fn bucket(&self) -> &Bucket {
+        &self.bucket
+    }
+}
+
+async fn read(bucket: &Bucket, publish: &watch::Sender<View>) -> Result<std::convert::Infallible, Error> {
+    let mut tail = bucket.tail(&[&format!("{MEMBER_PREFIX}*"), &format!("{CLAIM_PREFIX}*")]).await?;
+    let mut loaded = View { synced: true, loads: publish.borrow().loads + 1, ..View::default() };
+    while !tail.is_caught_up() {
+        if let Some(delivery) = tail.next().await? {
+            loaded.apply(bucket.key_of(&delivery), &delivery.payload, delivery.sequence, Instant::now());
+        }
+    }
+    publish.send_replace(loaded);
+    loop {
+        if let Some(delivery) = tail.next().await? {
+            let key = bucket.key_of(&delivery);
+            publish.send_modify(|view| view.apply(key, &delivery.payload, delivery.sequence, Instant::now()));
+        }
+    }
+}
+
+#[cfg(test)]
+pub(crate) mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    pub(crate) fn view(entries: &[(&str, serde_json::Value)]) -> View {
+        let mut view = View::default();
+        for (revision, (key, value)) in (1..).zip(entries) {
+            view.apply(key, &codec::encode(value).unwrap(), revision, Instant::now());
+        }
+        view
+    }
+
+    #[test]
+    fn a_claim_is_held_only_by_the_tenure_that_the_bucket_shows() {
+        let view = view(&[
+            ("member.gone", json!({"state": "revoked"})),
+            ("claim.a", json!({"member": "m"})),
+            ("claim.b", json!({"member": "gone"})),
+        ]);
+        let check = |name: &str, member: &str, revision| {
+            view.check(&ClaimRef { name: name.into(), member: member.into(), revision })
+        };
+        assert_eq!(check("a", "m", 2), Verdict::Held);
+        assert_eq!(check("a", "m", 1), Verdict::Deposed);
+        assert_eq!(check("a", "other", 2), Verdict::Deposed);
+        assert_eq!(check("b", "gone", 3), Verdict::Deposed);
+        assert_eq!(check("a", "other", 9), Verdict::Unseen);
+        assert_eq!(check("c", "m", 1), Verdict::Unseen);
+    }
+
+    #[test]
+    fn a_cold_member_is_eligible_only_if_all_are() {
+        let cold = ("member.a", json!({"cold": true}));
+        assert_eq!(view(&[cold.clone(), ("member.b", json!({"state": "left"}))]).eligible(), ["a"]);
+        assert_eq!(view(&[cold, ("member.b", json!({})), ("member.junk", json!(7))]).eligible(), ["b"]);
+    }
+}
