@@ -35,6 +35,9 @@ impl<T> From<Reply<T>> for Result<T, Refusal> {
 #[serde(default)]
 #[non_exhaustive]
 pub struct Done {
+    /// The object's name, after a create with `generateName`.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub name: String,
     /// The object's uid.
     #[serde(skip_serializing_if = "String::is_empty")]
     pub uid: String,

@@ -1,0 +1,165 @@
+//! Runs the keys of the shards that this replica holds.
+
+use std::{
+    collections::HashMap,
+    sync::{Arc, LazyLock},
+    time::Duration,
+};
+
+use kubebus_bus::{Claim, Claims, Held, Member};
+use kubebus_protocol::{
+    member::ClaimRef,
+    shard::{SHARDS, Spread, claim_name},
+};
+use kubebus_telemetry::metrics::{self, Gauge, KeyValue};
+use tokio::{task::JoinSet, time::Instant};
+use tokio_util::sync::CancellationToken;
+
+use crate::{
+    Key, Reconcile, Writer,
+    engine::{Engine, is_in},
+    pass::{End, KeyState, Pass},
+    queue::Trigger,
+};
+
+/// How long passes in flight may go on after a shutdown. It is within a pod's default grace period.
+const DRAIN_TIME: Duration = Duration::from_secs(15);
+const REPORT_EVERY: Duration = Duration::from_secs(1);
+
+static SHARDS_HELD: LazyLock<Gauge<i64>> =
+    LazyLock::new(|| metrics::gauge("kubebus.shards", "Shards that a replica holds"));
+static WAITING: LazyLock<Gauge<i64>> =
+    LazyLock::new(|| metrics::gauge("kubebus.queue.keys", "Keys that are due and not yet running"));
+
+struct Finished<M> {
+    key: Key,
+    claim: ClaimRef,
+    state: KeyState<M>,
+    end: End,
+}
+
+pub(crate) struct Dispatcher<R: Reconcile> {
+    engine: Arc<Engine>,
+    writer: Writer,
+    reconciler: Arc<R>,
+    concurrency: usize,
+    shards: Vec<Option<Claim>>,
+    states: HashMap<Key, KeyState<R::Memory>>,
+    running: JoinSet<Finished<R::Memory>>,
+}
+
+impl<R: Reconcile> Dispatcher<R> {
+    pub fn new(engine: Arc<Engine>, writer: Writer, reconciler: R, concurrency: usize) -> Self {
+        let (reconciler, shards) = (Arc::new(reconciler), vec![None; SHARDS]);
+        Self {
+            engine,
+            writer,
+            reconciler,
+            concurrency,
+            shards,
+            states: HashMap::new(),
+            running: JoinSet::new(),
+        }
+    }
+
+    /// Returns after `shutdown`, once the passes in flight have ended.
+    pub async fn run(mut self, member: &Member, shutdown: &CancellationToken) {
+        let claims = Claims::start(member, Spread::Even);
+        claims.want((0..SHARDS).map(claim_name).collect());
+        let (mut held, mut standing) = (claims.held(), member.standing());
+        let mut report = tokio::time::interval(REPORT_EVERY);
+        report.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
+        loop {
+            let timer = if standing.borrow_and_update().is_acting() { self.start_passes() } else { None };
+            tokio::select! {
+                () = shutdown.cancelled() => break,
+                Ok(()) = held.changed() => {
+                    let held = held.borrow_and_update().clone();
+                    self.reshard(&held);
+                }
+                Some(Ok(finished)) = self.running.join_next() => self.finish(finished),
+                () = self.engine.work.notified() => {}
+                () = tokio::time::sleep_until(timer.unwrap_or_else(Instant::now)), if timer.is_some() => {}
+                _ = standing.changed() => {}
+                _ = report.tick() => self.report(),
+            }
+        }
+        _ = tokio::time::timeout(DRAIN_TIME, async { while self.running.join_next().await.is_some() {} })
+            .await;
+    }
+
+    /// Starts as many passes as may run, and gives the next timer if there is room for more.
+    fn start_passes(&mut self) -> Option<Instant> {
+        while self.running.len() < self.concurrency {
+            let queue = &mut self.engine.schedule.lock().queue;
+            let Some((key, triggers)) = queue.pop(Instant::now()) else { return queue.next_timer() };
+            let Some(claim) = self.shards[key.shard()].clone() else {
+                queue.finish(&key, None);
+                continue;
+            };
+            let (mut state, reconciler) =
+                (self.states.remove(&key).unwrap_or_default(), self.reconciler.clone());
+            let reference = claim.reference().clone();
+            let pass =
+                Pass { engine: self.engine.clone(), writer: self.writer.clone(), claim, key: key.clone() };
+            self.running.spawn(async move {
+                let end = pass.run(&*reconciler, &mut state, triggers).await;
+                Finished { key, claim: reference, state, end }
+            });
+        }
+        None
+    }
+
+    fn finish(&mut self, Finished { key, claim, state, end }: Finished<R::Memory>) {
+        let owned = self.shards[key.shard()].as_ref().is_some_and(|held| *held.reference() == claim);
+        let keep = owned && (!end.settled || self.engine.has_key(&key));
+        let mut schedule = self.engine.schedule.lock();
+        schedule.queue.finish(&key, end.timer.filter(|_| owned));
+        if keep {
+            self.states.insert(key, state);
+        } else {
+            schedule.readers.forget(&key);
+        }
+    }
+
+    /// Forgets the keys of shards that ended, and queues every key of those that began.
+    fn reshard(&mut self, held: &Held) {
+        let (mut kept, mut gained) = (0, 0);
+        for (shard, current) in self.shards.iter_mut().enumerate() {
+            let new = held.get(&claim_name(shard));
+            match (current.as_ref().map(Claim::reference), new.map(Claim::reference)) {
+                (Some(old), Some(new)) if old == new => kept |= 1 << shard,
+                (_, Some(_)) => gained |= 1 << shard,
+                (_, None) => {}
+            }
+            *current = new.cloned();
+        }
+        {
+            let mut schedule = self.engine.schedule.lock();
+            if schedule.shards != kept {
+                self.states.retain(|key, _| is_in(kept, key));
+                schedule.queue.retain(|key| is_in(kept, key));
+                schedule
+                    .readers
+                    .keys()
+                    .iter()
+                    .filter(|key| !is_in(kept, key))
+                    .for_each(|key| schedule.readers.forget(key));
+            }
+            schedule.shards = kept | gained;
+        }
+        if gained != 0 {
+            let keys: Vec<_> = self.engine.keys().into_iter().filter(|key| is_in(gained, key)).collect();
+            self.engine.wake(keys, [], &Trigger::plain("takeover"));
+        }
+        tracing::debug!(worker = self.engine.name, "holding {} shards", held.len());
+        self.report();
+    }
+
+    fn report(&self) {
+        let labels = [KeyValue::new("worker", self.engine.name.clone())];
+        let schedule = self.engine.schedule.lock();
+        SHARDS_HELD.record(schedule.shards.count_ones().into(), &labels);
+        WAITING.record(schedule.queue.waiting() as i64, &labels);
+    }
+}

@@ -1,0 +1,276 @@
+//! One pass over one key: wait for its own writes, decide, send the plan.
+
+use std::{
+    panic::AssertUnwindSafe,
+    sync::{Arc, LazyLock},
+    time::Duration,
+};
+
+use futures::FutureExt;
+use kubebus_bus::Claim;
+use kubebus_protocol::{intent::Verb, reply::Refusal};
+use kubebus_telemetry::{
+    metrics::{self, Counter, Histogram, KeyValue},
+    trace,
+};
+use tokio::time::Instant;
+use tracing::{Instrument, Span};
+
+use crate::{
+    Context, Halt, Key, Plan, Reconcile, Writer,
+    engine::Engine,
+    plan::Stop,
+    queue::{MAX_TRIGGERS, Trigger},
+    readers::Part,
+    written::{PATIENCE, Written},
+};
+
+const DECISION_TIME: Duration = Duration::from_secs(60);
+const MAX_ASKS: usize = 256;
+const MAX_BACKOFF: Duration = Duration::from_secs(30);
+/// The ceiling while a server is unreachable, so that work resumes soon after it is back.
+const MAX_TRANSIENT_BACKOFF: Duration = Duration::from_secs(3);
+const MAX_TIMER: Duration = Duration::from_secs(365 * 24 * 3600);
+/// One in this many passes that only a timer caused is exported as a trace.
+const TIMER_SAMPLING: u32 = 100;
+
+static PASSES: LazyLock<Counter<u64>> =
+    LazyLock::new(|| metrics::counter("kubebus.reconciles", "Passes over a key, by outcome"));
+static DURATION: LazyLock<Histogram<f64>> = LazyLock::new(|| {
+    metrics::duration("kubebus.reconcile.duration", "The time of one pass, its writes included")
+});
+static LATENCY: LazyLock<Histogram<f64>> = LazyLock::new(|| {
+    metrics::duration(
+        "kubebus.change_to_write.duration",
+        "From a change reaching a worker to its writes being done",
+    )
+});
+
+/// What is kept of a key between passes, while this replica owns it.
+#[derive(Default)]
+pub(crate) struct KeyState<M> {
+    memory: M,
+    written: Vec<Written>,
+    /// The triggers of passes that did not finish, so that the eventual write names its real cause.
+    triggers: Vec<Arc<Trigger>>,
+    failures: u32,
+    /// Set when the writer asked for a pause, which new changes do not cut short.
+    not_before: Option<Instant>,
+}
+
+/// How a pass ended.
+pub(crate) struct End {
+    pub timer: Option<Instant>,
+    /// Whether nothing is left to wait for, so that a key which no longer exists can be forgotten.
+    pub settled: bool,
+}
+
+pub(crate) struct Pass {
+    pub engine: Arc<Engine>,
+    pub writer: Writer,
+    pub claim: Claim,
+    pub key: Key,
+}
+
+/// The wait after the `failures`th failure in a row: from 10 ms, doubling, less up to a quarter.
+fn backoff(failures: u32, ceiling: Duration) -> Duration {
+    Duration::from_millis(5 << failures.min(20)).min(ceiling).mul_f64(1.0 - fastrand::f64() / 4.0)
+}
+
+impl Pass {
+    pub async fn run<R: Reconcile>(
+        self,
+        reconciler: &R,
+        state: &mut KeyState<R::Memory>,
+        triggers: Vec<Arc<Trigger>>,
+    ) -> End {
+        state.triggers.extend(triggers);
+        state.triggers.sort_by_key(|trigger| trigger.cause.object.is_none());
+        state.triggers.truncate(MAX_TRIGGERS);
+        if let Some(until) = self.wait(state) {
+            return End { timer: Some(until), settled: false };
+        }
+        self.engine.schedule.lock().readers.forget(&self.key);
+        let span = self.span(&state.triggers);
+        self.reconcile(reconciler, state).instrument(span).await
+    }
+
+    /// Until when the key must wait for the writer or for its caches, unless they catch up sooner.
+    fn wait<M>(&self, state: &mut KeyState<M>) -> Option<Instant> {
+        state.written.retain(|written| !written.is_shown());
+        state.written.retain(|written| {
+            self.engine.note(&self.key, Part::Version(&written.key).of(written.cache.id()));
+            !written.is_shown()
+        });
+        let waits = state.written.iter().map(|written| written.deadline).chain(state.not_before);
+        waits.filter(|until| *until > Instant::now()).min()
+    }
+
+    fn span(&self, triggers: &[Arc<Trigger>]) -> Span {
+        let span = tracing::info_span!(
+            parent: None,
+            "reconcile",
+            otel.kind = "consumer",
+            otel.status_code = tracing::field::Empty,
+            messaging.system = "nats",
+            messaging.operation.type = "process",
+            kubebus.worker = self.engine.name,
+            kubebus.key = self.key.as_str(),
+        );
+        let mut parents = triggers.iter().filter_map(|trigger| trigger.traceparent.as_deref());
+        let only_timers = || triggers.iter().all(|trigger| trigger.cause.trigger == "timer");
+        match parents.next() {
+            Some(parent) => trace::continue_from(&span, parent),
+            None if only_timers() && fastrand::u32(..TIMER_SAMPLING) != 0 => {
+                trace::continue_from(&span, &trace::unsampled())
+            }
+            None => {}
+        }
+        parents.for_each(|other| trace::link(&span, other));
+        span
+    }
+
+    async fn reconcile<R: Reconcile>(self, reconciler: &R, state: &mut KeyState<R::Memory>) -> End {
+        let began = Instant::now();
+        let mut cx = Context {
+            engine: self.engine,
+            writer: self.writer,
+            claim: self.claim,
+            key: self.key,
+            cause: state.triggers.first().map(|trigger| trigger.cause.clone()).unwrap_or_default(),
+            now: jiff::Timestamp::now(),
+            corrections: Vec::new(),
+            answers: Vec::new(),
+            written: Default::default(),
+        };
+        let (mut timer, mut wrote) = (None, false);
+        let result = async {
+            correct(&mut cx, &mut state.written).await?;
+            let plan = decide(reconciler, &mut cx, &mut state.memory).await?;
+            timer = plan.again_in.map(|delay| Instant::now() + delay.min(MAX_TIMER));
+            wrote = !plan.intents.is_empty();
+            send(&cx, plan).await
+        };
+        let result = result.await;
+        for new in cx.written.get_mut().drain(..) {
+            state.written.retain(|old| old.key != new.key || old.cache.id() != new.cache.id());
+            state.written.push(new);
+        }
+
+        let worker = KeyValue::new("worker", cx.engine.name.clone());
+        let (outcome, retry) = match result {
+            Ok(()) => {
+                if let (true, Some(first)) =
+                    (wrote, state.triggers.first().filter(|first| first.cause.object.is_some()))
+                {
+                    LATENCY.record(first.at.elapsed().as_secs_f64(), std::slice::from_ref(&worker));
+                }
+                (state.triggers, state.failures) = (Vec::new(), 0);
+                ("done", None)
+            }
+            Err(Halt(Stop::Unknown(unknown))) => {
+                tracing::debug!(key = %cx.key, "waiting: {unknown}");
+                ("unknown", None)
+            }
+            Err(halt) => fail(&cx, state, &halt),
+        };
+        DURATION.record(began.elapsed().as_secs_f64(), std::slice::from_ref(&worker));
+        PASSES.add(1, &[worker, KeyValue::new("outcome", outcome)]);
+
+        // A key that no longer exists gets one more look, after which it can be forgotten.
+        let last_look =
+            (!state.written.is_empty() && !cx.engine.has_key(&cx.key)).then(|| Instant::now() + PATIENCE);
+        let timer = [timer, retry, last_look].into_iter().flatten().min();
+        End { timer, settled: outcome == "done" && timer.is_none() }
+    }
+}
+
+/// Lays the API server's state over the objects that the caches are still late with.
+async fn correct(cx: &mut Context, written: &mut Vec<Written>) -> Result<(), Refusal> {
+    while let Some(late) = written.get(cx.corrections.len()) {
+        match late.correct(&cx.writer).await? {
+            Some(correction) => cx.corrections.push(correction),
+            None => _ = written.remove(cx.corrections.len()),
+        }
+    }
+    Ok(())
+}
+
+async fn decide<R: Reconcile>(
+    reconciler: &R,
+    cx: &mut Context,
+    memory: &mut R::Memory,
+) -> Result<Plan, Halt> {
+    while cx.answers.len() <= MAX_ASKS {
+        let deciding = AssertUnwindSafe(async { reconciler.reconcile(cx, memory).await }).catch_unwind();
+        match tokio::time::timeout(DECISION_TIME, deciding).await {
+            Ok(Ok(Err(Halt(Stop::Ask(intent))))) => {
+                let answer = cx.send((*intent).clone()).await;
+                cx.answers.push((*intent, answer));
+            }
+            Ok(Ok(decided)) => return decided,
+            Ok(Err(panic)) => {
+                *memory = R::Memory::default();
+                let text = panic
+                    .downcast_ref::<String>()
+                    .map(String::as_str)
+                    .or(panic.downcast_ref::<&str>().copied());
+                return Err(Halt::failed(format_args!("the worker panicked: {}", text.unwrap_or_default())));
+            }
+            Err(_) => return Err(Halt::failed(format_args!("no decision within {DECISION_TIME:?}"))),
+        }
+    }
+    Err(Halt::failed(format_args!("the pass asked more than {MAX_ASKS} questions")))
+}
+
+async fn send(cx: &Context, plan: Plan) -> Result<(), Halt> {
+    let mut lost_event = None;
+    for intent in plan.intents {
+        let (verb, target) = (intent.verb, intent.target.clone());
+        match cx.send(intent).await {
+            Ok(_) => tracing::debug!(key = %cx.key, "sent {} of {target}", verb.as_str()),
+            Err(refusal) if verb == Verb::Event && refusal.code.is_transient() => lost_event = Some(refusal),
+            Err(refusal) if verb == Verb::Event => {
+                tracing::warn!(key = %cx.key, "cannot record an Event: {refusal}")
+            }
+            Err(mut refusal) => {
+                refusal.message = format!("{} of {target}: {}", verb.as_str(), refusal.message);
+                return Err(refusal.into());
+            }
+        }
+    }
+    lost_event.map_or(Ok(()), |refusal| Err(refusal.into()))
+}
+
+/// Logs a failure, and gives its outcome and when to try again.
+fn fail<M>(cx: &Context, state: &mut KeyState<M>, halt: &Halt) -> (&'static str, Option<Instant>) {
+    state.failures = state.failures.saturating_add(1);
+    let (outcome, ceiling, expected) = match &halt.0 {
+        Stop::Refused(refusal) => {
+            state.not_before = Some(Instant::now() + refusal.retry_after());
+            let transient = refusal.code.is_transient();
+            let ceiling = if transient { MAX_TRANSIENT_BACKOFF } else { MAX_BACKOFF };
+            (refusal.code.as_str(), ceiling, transient || refusal.code.is_stale_read())
+        }
+        _ => ("failed", MAX_BACKOFF, false),
+    };
+    Span::current().record("otel.status_code", "error");
+    // Races and outages hit many keys at once, so they are worth a line only once they last.
+    if state.failures.is_power_of_two() && (!expected || state.failures >= 32) {
+        tracing::warn!(worker = cx.engine.name, key = %cx.key, attempt = state.failures, "reconcile failed: {halt}");
+    } else {
+        tracing::debug!(worker = cx.engine.name, key = %cx.key, attempt = state.failures, "reconcile failed: {halt}");
+    }
+    (outcome, Some(Instant::now() + backoff(state.failures, ceiling)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn backoff_starts_at_10_ms_and_stops_at_its_ceiling() {
+        assert!((7..=10).contains(&backoff(1, MAX_BACKOFF).as_millis()));
+        assert!((MAX_BACKOFF * 3 / 4..=MAX_BACKOFF).contains(&backoff(u32::MAX, MAX_BACKOFF)));
+    }
+}
