@@ -1,0 +1,187 @@
+//! The life of a pod that has no containers behind it.
+
+use jiff::Timestamp;
+use kubebus_runtime::Owner;
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+/// The conditions that a kubelet keeps True on a healthy pod.
+const HEALTHY: [&str; 3] = ["Initialized", "ContainersReady", "Ready"];
+
+#[derive(Default, Deserialize, PartialEq)]
+#[serde(default)]
+pub(crate) struct Pod {
+    metadata: Metadata,
+    pub spec: Spec,
+    status: Status,
+}
+
+#[derive(Default, Deserialize, PartialEq)]
+#[serde(default, rename_all = "camelCase")]
+struct Metadata {
+    owner_references: Vec<Owner>,
+    /// Set once the pod is terminating.
+    deletion_grace_period_seconds: Option<i64>,
+}
+
+#[derive(Default, Deserialize, PartialEq)]
+#[serde(default, rename_all = "camelCase")]
+pub(crate) struct Spec {
+    pub node_name: String,
+    containers: Vec<Container>,
+    init_containers: Vec<Container>,
+    readiness_gates: Vec<Gate>,
+}
+
+#[derive(Default, Deserialize, PartialEq)]
+#[serde(default, rename_all = "camelCase")]
+struct Container {
+    name: String,
+    image: String,
+    /// `Always` makes an init container a sidecar.
+    restart_policy: String,
+}
+
+#[derive(Deserialize, PartialEq)]
+#[serde(rename_all = "camelCase")]
+struct Gate {
+    condition_type: String,
+}
+
+/// The status of a pod or a node.
+#[derive(Default, Deserialize, PartialEq)]
+#[serde(default)]
+pub(crate) struct Status {
+    phase: String,
+    conditions: Vec<Condition>,
+}
+
+#[derive(Default, Deserialize, PartialEq)]
+#[serde(default)]
+struct Condition {
+    r#type: String,
+    status: String,
+}
+
+impl Status {
+    pub fn condition(&self, name: &str) -> Option<&str> {
+        self.conditions.iter().find(|condition| condition.r#type == name).map(|condition| &*condition.status)
+    }
+}
+
+#[derive(Debug, PartialEq)]
+pub(crate) enum Step {
+    Start,
+    Restore,
+    Complete,
+    Remove,
+}
+
+impl Pod {
+    /// What the pod's kubelet would do next.
+    pub fn next_step(&self) -> Option<Step> {
+        let of_job = |owner: &Owner| owner.kind == "Job" && owner.api_version.starts_with("batch/");
+        match (self.metadata.deletion_grace_period_seconds, self.status.phase.as_str()) {
+            _ if self.spec.node_name.is_empty() => None,
+            // Only finalizers are holding it, and those are for their owners to remove.
+            (Some(0), _) => None,
+            (Some(_), _) => Some(Step::Remove),
+            (None, "Pending") => Some(Step::Start),
+            (None, "Running") if self.metadata.owner_references.iter().any(of_job) => Some(Step::Complete),
+            (None, "Running") if HEALTHY.iter().any(|name| self.status.condition(name) != Some("True")) => {
+                Some(Step::Restore)
+            }
+            _ => None,
+        }
+    }
+
+    pub fn started(&self, now: Timestamp) -> Value {
+        let gates = self.spec.readiness_gates.iter().map(|gate| gate.condition_type.as_str());
+        let mut status = self.container_statuses(true, now);
+        status["phase"] = "Running".into();
+        status["startTime"] = json!(now);
+        status["conditions"] = self.turn(HEALTHY.into_iter().chain(gates), "True", now);
+        json!({"status": status})
+    }
+
+    pub fn restored(&self, now: Timestamp) -> Value {
+        json!({"status": {"conditions": self.turn(HEALTHY, "True", now)}})
+    }
+
+    pub fn completed(&self, now: Timestamp) -> Value {
+        let mut status = self.container_statuses(false, now);
+        status["phase"] = "Succeeded".into();
+        status["conditions"] = self.turn(["ContainersReady", "Ready"], "False", now);
+        json!({"status": status})
+    }
+
+    /// Those of the named conditions that must change. A strategic patch leaves the rest, and their times.
+    fn turn<'a>(&self, names: impl IntoIterator<Item = &'a str>, to: &str, now: Timestamp) -> Value {
+        let changing = names.into_iter().filter(|name| self.status.condition(name) != Some(to));
+        let condition = |name| json!({"type": name, "status": to, "lastTransitionTime": now, "reason": null, "message": null});
+        changing.map(condition).collect()
+    }
+
+    fn container_statuses(&self, running: bool, now: Timestamp) -> Value {
+        let status = |container: &Container, runs: bool| {
+            let state = match runs {
+                true => json!({"running": {"startedAt": now}}),
+                false => json!({"terminated": {"exitCode": 0, "reason": "Completed", "finishedAt": now}}),
+            };
+            json!({"name": container.name, "image": container.image, "ready": running, "started": runs, "state": state})
+        };
+        let main = self.spec.containers.iter().map(|container| status(container, running));
+        let init = self
+            .spec
+            .init_containers
+            .iter()
+            .map(|init| status(init, running && init.restart_policy == "Always"));
+        json!({"containerStatuses": main.collect::<Value>(), "initContainerStatuses": init.collect::<Value>()})
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn pod(metadata: Value, phase: &str, ready: &str) -> Pod {
+        let conditions =
+            HEALTHY.map(|name| json!({"type": name, "status": if name == "Ready" { ready } else { "True" }}));
+        let status = json!({"phase": phase, "conditions": conditions});
+        serde_json::from_value(json!({"metadata": metadata, "spec": {"nodeName": "n"}, "status": status}))
+            .unwrap()
+    }
+
+    #[test]
+    fn each_state_has_one_next_step_and_a_settled_pod_has_none() {
+        let owner = |api_version| json!({"ownerReferences": [{"apiVersion": api_version, "kind": "Job"}]});
+        for (metadata, phase, ready, step) in [
+            (json!({}), "Pending", "False", Some(Step::Start)),
+            (json!({}), "Running", "True", None),
+            (json!({}), "Running", "False", Some(Step::Restore)),
+            (json!({}), "Failed", "False", None),
+            (owner("batch/v1"), "Running", "True", Some(Step::Complete)),
+            (owner("batch/v1"), "Succeeded", "False", None),
+            (owner("example.com/v1"), "Running", "True", None),
+            (json!({"deletionGracePeriodSeconds": 30}), "Pending", "False", Some(Step::Remove)),
+            (json!({"deletionGracePeriodSeconds": 0}), "Running", "False", None),
+        ] {
+            assert_eq!(pod(metadata.clone(), phase, ready).next_step(), step, "{metadata} {phase} {ready}");
+        }
+    }
+
+    #[test]
+    fn a_pod_with_no_node_is_left_to_the_scheduler() {
+        let unscheduled = Pod { spec: Spec::default(), ..pod(json!({}), "Pending", "False") };
+        assert_eq!(unscheduled.next_step(), None);
+    }
+
+    #[test]
+    fn restoring_touches_only_the_conditions_that_change() {
+        let ready = json!({
+            "type": "Ready", "status": "True", "lastTransitionTime": "1970-01-01T00:00:00Z", "reason": null, "message": null,
+        });
+        let patch = pod(json!({}), "Running", "False").restored(Timestamp::UNIX_EPOCH);
+        assert_eq!(patch, json!({"status": {"conditions": [ready]}}));
+    }
+}
