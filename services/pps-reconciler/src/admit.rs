@@ -1,0 +1,130 @@
+//! The answers of the two webhooks. Any replica can give them: it finds objects in its last synced caches, and
+//! gets afresh whatever it would pin or deny by.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use kubebus_runtime::{Handle, Object, Target, Unknown};
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+use crate::feeds::{BY_TARGET, Feeds};
+use crate::objects::{Pod, Reference};
+use crate::state::{KIND, Shape, State};
+use crate::webhook::{Admission, Refusal, Request};
+use crate::whitelist::{CONFIG_MAP, built_in};
+use crate::{pin, validate};
+
+const GET_TIMEOUT: Duration = Duration::from_secs(4);
+
+pub(crate) struct Admitter {
+    pub feeds: Arc<Feeds>,
+    pub worker: Handle,
+}
+
+impl From<Unknown> for Refusal {
+    fn from(unknown: Unknown) -> Self {
+        Self::Unknown(format!("{unknown}; try again"))
+    }
+}
+
+impl Admission for Admitter {
+    async fn mutate(&self, request: &Request) -> Result<Option<Value>, Refusal> {
+        if request.operation != "CREATE" || !request.sub_resource.is_empty() {
+            return Ok(None);
+        }
+        let Pod { metadata, .. } = read(&request.object, "pod")?;
+        let Some(owner) = metadata.controller().map(|owner| &owner.reference) else { return Ok(None) };
+        let candidates = match self.targeting(&request.namespace, owner) {
+            Ok(candidates) => candidates,
+            Err(_) if self.feeds.last_good().is_some_and(|list| !list.supports(owner)) => return Ok(None),
+            Err(unknown) => return Err(unknown.into()),
+        };
+        if candidates.is_empty() || !self.supports(owner).await? {
+            return Ok(None);
+        }
+        for candidate in candidates {
+            let state = self.get::<State>(candidate.target()).await?;
+            let applies =
+                |state: &Object<State>| state.spec.target.matches(owner) && !state.metadata.is_terminating();
+            if let Some(state) = state.filter(applies) {
+                let mut pod = request.object.clone();
+                pin::pin(&mut pod, &metadata.name, &state)
+                    .map_err(|error| Refusal::Invalid(error.to_string()))?;
+                return Ok((pod != request.object).then_some(pod));
+            }
+        }
+        Ok(None)
+    }
+
+    async fn validate(&self, request: &Request) -> Result<(), Refusal> {
+        if !matches!(request.operation.as_str(), "CREATE" | "UPDATE") || !request.sub_resource.is_empty() {
+            return Ok(());
+        }
+        let state: State = read(&request.object, KIND)?;
+        let old =
+            (request.operation == "UPDATE").then(|| read::<State>(&request.old_object, KIND)).transpose()?;
+        let old = old.as_ref().map(|old| &old.spec);
+        // Or finalizers and owners could never be removed from an object that has since become invalid.
+        if old == Some(&state.spec) {
+            return Ok(());
+        }
+        let shape = Shape::of(request.object["apiVersion"].as_str().unwrap_or_default());
+        let mut faults = validate::faults(&state.spec, old, shape);
+        match self.faults_in_cluster(&request.namespace, &state).await {
+            Ok(more) => faults.extend(more),
+            Err(unknown) if faults.is_empty() => return Err(unknown),
+            Err(_) => {}
+        }
+        if faults.is_empty() { Ok(()) } else { Err(Refusal::Invalid(faults.join("; "))) }
+    }
+}
+
+impl Admitter {
+    async fn faults_in_cluster(&self, namespace: &str, state: &State) -> Result<Vec<String>, Refusal> {
+        let (target, mut faults) = (&state.spec.target, Vec::new());
+        if !self.supports(target).await? {
+            let (kind, group) = (&target.kind, target.group());
+            faults.push(format!(
+                "spec.targetRef.kind: {kind:?} of group {group:?} is not in the whitelist of {CONFIG_MAP}"
+            ));
+        }
+        for other in
+            self.targeting(namespace, target)?.iter().filter(|other| other.name != state.metadata.name)
+        {
+            if self.get::<State>(other.target()).await?.is_some_and(|other| other.spec.target.matches(target))
+            {
+                faults.push(format!("spec.targetRef: {KIND} {} already targets {target}", other.name));
+            }
+        }
+        Ok(faults)
+    }
+
+    fn targeting(&self, namespace: &str, workload: &Reference) -> Result<Vec<Arc<Object<State>>>, Unknown> {
+        self.feeds.states.last_known().list(BY_TARGET, workload.key_in(namespace))
+    }
+
+    async fn supports(&self, workload: &Reference) -> Result<bool, Refusal> {
+        if built_in(workload).is_some() || self.feeds.last_good().is_some_and(|list| list.supports(workload))
+        {
+            return Ok(true);
+        }
+        let whitelist = self.feeds.whitelist(self.get(self.feeds.config_target()).await?.as_ref());
+        let malformed =
+            || Refusal::Unknown(format!("the whitelist in {CONFIG_MAP} is malformed; see its Events"));
+        Ok(whitelist.ok_or_else(malformed)?.supports(workload))
+    }
+
+    async fn get<T: DeserializeOwned>(&self, target: Target) -> Result<Option<Object<T>>, Refusal> {
+        let get =
+            async { self.worker.writer().await.get(target.clone()).await.map_err(|refusal| refusal.message) };
+        let answer =
+            tokio::time::timeout(GET_TIMEOUT, get).await.unwrap_or(Err("no answer from the writer".into()));
+        answer.map_err(|cause| Refusal::Unknown(format!("cannot read {target}: {cause}; try again")))
+    }
+}
+
+fn read<T: DeserializeOwned>(object: &Value, what: &str) -> Result<T, Refusal> {
+    T::deserialize(object)
+        .map_err(|error| Refusal::Invalid(format!("the request holds no valid {what}: {error}")))
+}

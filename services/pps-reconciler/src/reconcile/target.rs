@@ -1,0 +1,106 @@
+//! Reading the workload that a PersistentPodState targets.
+
+use kubebus_runtime::{Code, Context, Feed, Halt, Intent, Key, Object, Target};
+
+use crate::feeds::Feeds;
+use crate::objects::Reference;
+use crate::whitelist::{CONFIG_MAP, Whitelist, built_in};
+use crate::workload::{Ordinals, Workload};
+
+pub(super) enum Sight {
+    /// The workload is missing or terminating.
+    Gone,
+    Here {
+        uid: String,
+        wanted: Option<Ordinals>,
+    },
+    /// Nothing can be said of it, for this reason.
+    Unreadable(String),
+}
+
+/// The workload, and the means of reading it.
+pub(super) struct Lookout<'a> {
+    cx: &'a Context,
+    feeds: &'a Feeds,
+    target: &'a Reference,
+    /// `None` for a kind that is not supported.
+    feed: Option<Feed>,
+}
+
+impl<'a> Lookout<'a> {
+    /// `None` if the whitelist matters, and no good one is known.
+    pub fn new(cx: &'a Context, feeds: &'a Feeds, target: &'a Reference) -> Result<Option<Self>, Halt> {
+        let mut whitelist = Some(Whitelist::default());
+        if built_in(target).is_none() {
+            whitelist = feeds.whitelist(cx.get(&feeds.config, &feeds.config_key())?.as_deref());
+        }
+        // A kind that is not listed may lose records, so its absence is not taken from a feed.
+        if whitelist.as_ref().is_some_and(|whitelist| !whitelist.supports(target)) {
+            whitelist = feeds.whitelist(cx.fresh(feeds.config_target())?.as_ref());
+        }
+        Ok(whitelist.map(|whitelist| Self { cx, feeds, target, feed: whitelist.feed_of(target) }))
+    }
+
+    /// Why pods are not pinned, if the kind is not supported. No feed then tells of changes to the workload.
+    pub fn unsupported(&self) -> Option<String> {
+        let (kind, group) = (&self.target.kind, self.target.group());
+        let message = || {
+            format!(
+                "{kind} of group {group:?} is not in the whitelist of {CONFIG_MAP}, so pods are not pinned"
+            )
+        };
+        self.feed.is_none().then(message)
+    }
+
+    /// Reads the cache if it has the right version, unless `afresh`.
+    pub fn look(&self, afresh: bool) -> Result<Sight, Halt> {
+        let Self { cx, target, .. } = *self;
+        let (namespace, api_version) =
+            (cx.key().namespace(), built_in(target).unwrap_or(&target.api_version));
+        if target.name.is_empty() {
+            return Ok(Sight::Unreadable("spec.targetRef.name is empty".into()));
+        }
+        let mut followed = None;
+        if let Some(feed) = &self.feed {
+            let store = cx.store(&self.feeds.workloads, feed)?;
+            let cached = cx.get(&store, &Key::new(namespace, &target.name))?;
+            followed = cx.served(&store)?;
+            if !afresh && followed.as_deref() == Some(api_version) {
+                return self.sight(cached.as_deref());
+            }
+        }
+        let get =
+            |version: &str| cx.ask(Intent::get(Target::new(version, &target.kind, namespace, &target.name)));
+        let answer = match (get(api_version)?, followed) {
+            // targetRef cannot be changed, so it may outlive the version that it names.
+            (Err(refusal), Some(followed)) if refusal.code == Code::NotServed => get(&followed)?,
+            (answer, _) => answer,
+        };
+        match answer.map(|done| done.object.as_ref().map(Object::from_json)) {
+            Ok(Some(Ok(workload))) => self.sight(Some(&workload)),
+            Ok(Some(Err(error))) => Ok(Sight::Unreadable(error.to_string())),
+            Ok(None) => Err(Halt::failed("the writer's answer lacks the workload")),
+            Err(refusal) if refusal.code == Code::NotFound => Ok(Sight::Gone),
+            Err(refusal) => Ok(Sight::Unreadable(refusal.message)),
+        }
+    }
+
+    fn sight(&self, workload: Option<&Object<Workload>>) -> Result<Sight, Halt> {
+        let Some(workload) = workload.filter(|workload| !workload.is_terminating()) else {
+            return Ok(Sight::Gone);
+        };
+        let wanted = match self.feed {
+            Some(_) => workload.ordinals(self.target),
+            None => self.scale(workload)?.map(|replicas| workload.scaled_to(replicas)),
+        };
+        Ok(Sight::Here { uid: workload.uid.clone(), wanted })
+    }
+
+    /// The replicas in the scale subresource: 0 if the kind has none, and `None` if it cannot be read.
+    fn scale(&self, workload: &Object<Workload>) -> Result<Option<u64>, Halt> {
+        Ok(match self.cx.ask(Intent::get(workload.target()).subresource("scale"))? {
+            Ok(done) => done.object.map(|scale| scale["spec"]["replicas"].as_u64().unwrap_or(0)),
+            Err(refusal) => matches!(refusal.code, Code::NotFound | Code::NotServed).then_some(0),
+        })
+    }
+}
