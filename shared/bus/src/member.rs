@@ -107,8 +107,14 @@ impl Member {
 
     /// Says that the member's caches are loaded.
     pub fn warm(&self) {
-        self.shared.entry.lock().cold = false;
-        self.renew_now();
+        if std::mem::take(&mut self.shared.entry.lock().cold) {
+            self.renew_now();
+        }
+    }
+
+    /// Says that the member cannot do its work for now, so that its claims pass to one that can.
+    pub fn cool(&self) {
+        self.shared.entry.lock().cold = true;
     }
 
     /// Replaces what the member tells others about itself, from its next renewal on.

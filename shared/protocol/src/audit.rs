@@ -9,7 +9,7 @@ use crate::{
     reply::{Done, Refusal},
 };
 
-/// One write or refusal. Successful heartbeats, gets and dry runs have none.
+/// One write or refusal. Heartbeats, gets and dry runs have none.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Record {

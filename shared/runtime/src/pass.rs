@@ -27,7 +27,6 @@ use crate::{
 
 const DECISION_TIME: Duration = Duration::from_secs(60);
 const MAX_ASKS: usize = 256;
-const MAX_BACKOFF: Duration = Duration::from_secs(30);
 /// The ceiling while a server is unreachable, so that work resumes soon after it is back.
 const MAX_TRANSIENT_BACKOFF: Duration = Duration::from_secs(3);
 const MAX_TIMER: Duration = Duration::from_secs(365 * 24 * 3600);
@@ -172,7 +171,7 @@ impl Pass {
                 tracing::debug!(key = %cx.key, "waiting: {unknown}");
                 ("unknown", None)
             }
-            Err(halt) => fail(&cx, state, &halt),
+            Err(halt) => fail(&cx, state, &halt, reconciler.max_backoff()),
         };
         DURATION.record(began.elapsed().as_secs_f64(), std::slice::from_ref(&worker));
         PASSES.add(1, &[worker, KeyValue::new("outcome", outcome)]);
@@ -243,16 +242,21 @@ async fn send(cx: &Context, plan: Plan) -> Result<(), Halt> {
 }
 
 /// Logs a failure, and gives its outcome and when to try again.
-fn fail<M>(cx: &Context, state: &mut KeyState<M>, halt: &Halt) -> (&'static str, Option<Instant>) {
+fn fail<M>(
+    cx: &Context,
+    state: &mut KeyState<M>,
+    halt: &Halt,
+    longest: Duration,
+) -> (&'static str, Option<Instant>) {
     state.failures = state.failures.saturating_add(1);
     let (outcome, ceiling, expected) = match &halt.0 {
         Stop::Refused(refusal) => {
             state.not_before = Some(Instant::now() + refusal.retry_after());
             let transient = refusal.code.is_transient();
-            let ceiling = if transient { MAX_TRANSIENT_BACKOFF } else { MAX_BACKOFF };
+            let ceiling = if transient { MAX_TRANSIENT_BACKOFF.min(longest) } else { longest };
             (refusal.code.as_str(), ceiling, transient || refusal.code.is_stale_read())
         }
-        _ => ("failed", MAX_BACKOFF, false),
+        _ => ("failed", longest, false),
     };
     Span::current().record("otel.status_code", "error");
     // Races and outages hit many keys at once, so they are worth a line only once they last.
@@ -267,6 +271,8 @@ fn fail<M>(cx: &Context, state: &mut KeyState<M>, halt: &Halt) -> (&'static str,
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    const MAX_BACKOFF: Duration = Duration::from_secs(30);
 
     #[test]
     fn backoff_starts_at_10_ms_and_stops_at_its_ceiling() {

@@ -34,6 +34,11 @@ pub trait Reconcile: Send + Sync + 'static {
     /// it may only save work.
     type Memory: Default + Send + 'static;
 
+    /// The longest wait before a key that failed is tried again.
+    fn max_backoff(&self) -> Duration {
+        Duration::from_secs(30)
+    }
+
     /// Decides what to do about `cx.key()`, within a minute.
     fn reconcile(
         &self,

@@ -1,0 +1,234 @@
+//! Untyped calls to the API server, each with a deadline and a size limit, and never retried here.
+
+use std::{error::Error as _, time::Duration};
+
+use bytes::Bytes;
+use http::{Request, Response, header};
+use http_body_util::{BodyExt, Limited};
+use hyper_util::{
+    client::legacy::{Builder, connect::HttpConnector},
+    rt::{TokioExecutor, TokioTimer},
+};
+use kube::{
+    Client, Config,
+    client::{Body, ConfigExt},
+    config::{KubeConfigOptions, Kubeconfig},
+};
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
+use serde::{Deserialize, de::DeserializeOwned};
+
+use crate::{Error, Options};
+
+const SHORT_CALL: Duration = Duration::from_secs(10);
+/// Above a page of 500 objects of the largest size that etcd stores.
+const MAX_ANSWER: usize = 1 << 30;
+
+/// A client of one API server.
+#[derive(Clone)]
+pub struct Api {
+    client: Client,
+    server: String,
+}
+
+/// A successful answer.
+pub struct Answer {
+    /// The body.
+    pub body: Bytes,
+    /// The text of its `Warning` headers.
+    pub warnings: Vec<String>,
+}
+
+/// The API server's account of a refusal.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Status {
+    /// The HTTP status.
+    pub code: u16,
+    /// Such as `AlreadyExists`.
+    pub reason: String,
+    /// The cause.
+    pub message: String,
+    details: Details,
+    /// The value of `Retry-After`.
+    #[serde(skip)]
+    pub retry_after: Option<Duration>,
+    /// The text of its `Warning` headers.
+    #[serde(skip)]
+    pub warnings: Vec<String>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+struct Details {
+    name: String,
+}
+
+impl Status {
+    /// Whether it is about an object. A 404 that is not says that the kind is not served.
+    pub fn names_an_object(&self) -> bool {
+        !self.details.name.is_empty()
+    }
+}
+
+/// A call that did not succeed.
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum Failure {
+    /// The server answered with an error.
+    #[error("the API server answered {}: {}", .0.code, .0.message)]
+    Refused(Box<Status>),
+    /// No complete, readable answer came.
+    #[error("{0}")]
+    Unreachable(String),
+    /// The deadline passed.
+    #[error("the API server did not answer in time")]
+    Timeout,
+}
+
+impl Failure {
+    /// The HTTP status, or 0 if there was no answer.
+    pub fn code(&self) -> u16 {
+        if let Self::Refused(status) = self { status.code } else { 0 }
+    }
+
+    /// An answer that cannot be read.
+    pub fn garbled(error: impl std::fmt::Display) -> Self {
+        Self::Unreachable(format!("cannot read the API server's answer: {error}"))
+    }
+}
+
+/// A query string, its `?` included, of the parameters that are not empty.
+pub fn query(parameters: &[(&str, &str)]) -> String {
+    let given = parameters.iter().filter(|(_, value)| !value.is_empty());
+    let pairs: Vec<_> = given
+        .map(|(name, value)| format!("{name}={}", utf8_percent_encode(value, NON_ALPHANUMERIC)))
+        .collect();
+    if pairs.is_empty() { String::new() } else { format!("?{}", pairs.join("&")) }
+}
+
+async fn load(options: &Options) -> Result<Config, Box<dyn std::error::Error>> {
+    let choice = KubeConfigOptions { context: options.context.clone(), ..Default::default() };
+    let from_variable = std::env::var_os("KUBECONFIG").is_some_and(|paths| !paths.is_empty());
+    Ok(match &options.kubeconfig {
+        Some(path) => Config::from_custom_kubeconfig(Kubeconfig::read_from(path)?, &choice).await?,
+        // A broken KUBECONFIG must not fall back to the pod's ServiceAccount, which may be another cluster's.
+        None if from_variable || choice.context.is_some() => Config::from_kubeconfig(&choice).await?,
+        None => Config::infer().await?,
+    })
+}
+
+fn client(mut config: Config) -> Result<Client, kube::Error> {
+    if config.proxy_url.is_some() {
+        config.default_retry = false;
+        return Client::try_from(config);
+    }
+    // kube's own connector leaves Nagle's algorithm on, which delays a connection's first write by 40 ms.
+    let mut tcp = HttpConnector::new();
+    tcp.enforce_http(false);
+    tcp.set_nodelay(true);
+    let connections = Builder::new(TokioExecutor::new())
+        .pool_timer(TokioTimer::new())
+        .build::<_, Body>(config.rustls_https_connector_with_connector(tcp)?);
+    let service = tower::ServiceBuilder::new()
+        .layer(config.base_uri_layer())
+        .option_layer(config.auth_layer()?)
+        .layer(config.extra_headers_layer()?)
+        .map_err(tower::BoxError::from)
+        .service(connections);
+    Ok(Client::new(service, config.default_namespace))
+}
+
+/// The quoted text of each `Warning: 299 - "text"` header.
+fn warnings(response: &Response<Body>) -> Vec<String> {
+    let texts = response.headers().get_all(header::WARNING).iter().take(256).filter_map(|value| {
+        let line = String::from_utf8_lossy(value.as_bytes());
+        let quoted = &line[line.find('"')?..];
+        Some(serde_json::from_str(quoted).unwrap_or_else(|_| quoted.to_owned()))
+    });
+    texts.collect()
+}
+
+async fn read(response: Response<Body>) -> Result<Bytes, Failure> {
+    Ok(Limited::new(response.into_body(), MAX_ANSWER).collect().await.map_err(Failure::garbled)?.to_bytes())
+}
+
+impl Api {
+    /// Reads the kubeconfig. It does not connect.
+    pub async fn new(options: &Options) -> Result<Self, Error> {
+        let config = load(options).await.map_err(|error| Error::Kubeconfig(error.to_string()))?;
+        let server = config.cluster_url.to_string();
+        Ok(Self { client: client(config).map_err(|error| Error::Kubeconfig(error.to_string()))?, server })
+    }
+
+    /// Sends a request, and gives a successful response before its body is read.
+    pub async fn open(
+        &self,
+        request: http::Result<Request<Vec<u8>>>,
+        timeout: Duration,
+    ) -> Result<Response<Body>, Failure> {
+        let mut request =
+            request.map_err(|error| Failure::Unreachable(format!("cannot form the request: {error}")))?;
+        let agent = header::HeaderValue::from_static(concat!("kubebus/", env!("CARGO_PKG_VERSION")));
+        request.headers_mut().insert(header::USER_AGENT, agent);
+        let exchange = async {
+            let response = self.client.send(request.map(Body::from)).await.map_err(|error| {
+                let root =
+                    std::iter::successors(error.source(), |error| (*error).source()).last().unwrap_or(&error);
+                Failure::Unreachable(format!("cannot reach the API server at {}: {root}", self.server))
+            })?;
+            if response.status().is_success() {
+                return Ok(response);
+            }
+            let (code, warnings) = (response.status().as_u16(), warnings(&response));
+            let wait = response
+                .headers()
+                .get(header::RETRY_AFTER)
+                .and_then(|value| value.to_str().ok()?.parse().ok());
+            let body = read(response).await?;
+            let status = serde_json::from_slice(&body).unwrap_or_else(|_| Status {
+                message: String::from_utf8_lossy(&body).trim().chars().take(300).collect(),
+                ..Status::default()
+            });
+            Err(Failure::Refused(Box::new(Status {
+                code,
+                warnings,
+                retry_after: wait.map(Duration::from_secs),
+                ..status
+            })))
+        };
+        tokio::time::timeout(timeout, exchange).await.unwrap_or(Err(Failure::Timeout))
+    }
+
+    /// Sends a request, and reads the whole answer.
+    pub async fn call(
+        &self,
+        request: http::Result<Request<Vec<u8>>>,
+        timeout: Duration,
+    ) -> Result<Answer, Failure> {
+        let exchange = async {
+            let response = self.open(request, timeout).await?;
+            Ok(Answer { warnings: warnings(&response), body: read(response).await? })
+        };
+        tokio::time::timeout(timeout, exchange).await.unwrap_or(Err(Failure::Timeout))
+    }
+
+    /// Gets a small JSON document, or `None` for a 404.
+    pub async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<Option<T>, Failure> {
+        match self.call(Request::get(path).body(Vec::new()), SHORT_CALL).await {
+            Ok(answer) => serde_json::from_slice(&answer.body).map_err(Failure::garbled),
+            Err(failure) if failure.code() == 404 => Ok(None),
+            Err(failure) => Err(failure),
+        }
+    }
+
+    /// Fails unless the server is ready. One that hides its readiness from us is taken at its word.
+    pub(crate) async fn check_ready(&self) -> Result<(), Failure> {
+        match self.call(Request::get("/readyz").body(Vec::new()), SHORT_CALL).await {
+            Err(failure) if failure.code() >= 500 => {
+                Err(Failure::Unreachable("the API server is not ready".into()))
+            }
+            Err(failure) if !matches!(failure.code(), 403 | 404) => Err(failure),
+            _ => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,141 @@
+//! Finding where a kind is served.
+
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use serde::Deserialize;
+
+use crate::{Api, Failure};
+
+const SEGMENT: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_');
+
+/// A kind as the API server serves it.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Resource {
+    /// `v1`, `apps/v1`.
+    pub api_version: String,
+    /// Its name in URLs and in RBAC rules.
+    pub plural: String,
+    /// Whether its objects are in namespaces.
+    pub namespaced: bool,
+    /// Such as `status`.
+    pub subresources: Vec<String>,
+}
+
+/// What discovery says about a kind.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Found {
+    /// It is served as asked.
+    Served(Resource),
+    /// It is served, so it may have objects, but only at another version, such as this.
+    Elsewhere(String),
+    /// The cluster has no such kind.
+    Absent,
+}
+
+fn root(api_version: &str) -> String {
+    format!("/{}/{api_version}", if api_version.contains('/') { "apis" } else { "api" })
+}
+
+impl Resource {
+    /// The path of a collection, or with a `name` of an object. `namespace` may be empty.
+    pub fn path(&self, namespace: &str, name: &str) -> String {
+        let scope = if namespace.is_empty() { String::new() } else { format!("/namespaces/{namespace}") };
+        let slash = if name.is_empty() { "" } else { "/" };
+        format!(
+            "{}{scope}/{}{slash}{}",
+            root(&self.api_version),
+            self.plural,
+            utf8_percent_encode(name, SEGMENT)
+        )
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Group {
+    versions: Vec<Version>,
+}
+
+#[derive(Deserialize)]
+struct Version {
+    version: String,
+}
+
+#[derive(Default, Deserialize)]
+struct Resources {
+    #[serde(default)]
+    resources: Vec<Entry>,
+}
+
+#[derive(Deserialize)]
+struct Entry {
+    name: String,
+    kind: String,
+    namespaced: bool,
+}
+
+impl Api {
+    /// Looks for a kind at `version`, or if that is empty at the most preferred version that has it.
+    ///
+    /// A server that is starting leaves custom kinds out of discovery, so absence is believed only from
+    /// one that is ready.
+    pub async fn find(&self, group: &str, version: &str, kind: &str) -> Result<Found, Failure> {
+        match self.look_up(group, version, kind).await? {
+            Found::Absent => {
+                self.check_ready().await?;
+                self.look_up(group, version, kind).await
+            }
+            found => Ok(found),
+        }
+    }
+
+    /// As [`Self::find`], but absence is not confirmed: for seeing whether an absent kind has arrived.
+    pub async fn look_up(&self, group: &str, version: &str, kind: &str) -> Result<Found, Failure> {
+        let mut versions = vec!["v1".to_owned()];
+        if !group.is_empty() {
+            let Some(found) = self.get::<Group>(&format!("/apis/{group}")).await? else {
+                return Ok(Found::Absent);
+            };
+            versions = found.versions.into_iter().map(|served| served.version).collect();
+        }
+        versions.sort_by_key(|served| served != version);
+        for served in versions {
+            let api_version = if group.is_empty() { served.clone() } else { format!("{group}/{served}") };
+            let Resources { resources } = self.get(&root(&api_version)).await?.unwrap_or_default();
+            let Some(entry) = resources.iter().find(|entry| entry.kind == kind && !entry.name.contains('/'))
+            else {
+                continue;
+            };
+            if !version.is_empty() && served != version {
+                return Ok(Found::Elsewhere(api_version));
+            }
+            let below =
+                resources.iter().filter_map(|other| other.name.strip_prefix(&entry.name)?.strip_prefix('/'));
+            let (plural, subresources) = (entry.name.clone(), below.map(String::from).collect());
+            return Ok(Found::Served(Resource {
+                api_version,
+                plural,
+                namespaced: entry.namespaced,
+                subresources,
+            }));
+        }
+        Ok(Found::Absent)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_name_is_one_segment_of_a_path() {
+        let resource = |api_version: &str| Resource {
+            api_version: api_version.into(),
+            plural: "xs".into(),
+            namespaced: true,
+            subresources: vec![],
+        };
+        assert_eq!(resource("v1").path("", ""), "/api/v1/xs");
+        assert_eq!(resource("g/v1").path("n", "a b?c#d.e"), "/apis/g/v1/namespaces/n/xs/a%20b%3Fc%23d.e");
+    }
+}

@@ -1,0 +1,56 @@
+//! What the watcher and the writer share, and no worker has: a Kubernetes client, discovery, the allow
+//! list, and the check that a bus and a cluster belong together.
+
+mod allow;
+mod api;
+mod discovery;
+mod identity;
+
+use std::path::PathBuf;
+
+pub use allow::AllowList;
+pub use api::{Answer, Api, Failure, Status, query};
+pub use discovery::{Found, Resource};
+pub use identity::Identity;
+
+/// How to reach the cluster, and which of its kinds may reach the bus.
+#[derive(Clone, Debug, clap::Args)]
+#[command(next_help_heading = "Kubernetes")]
+#[group(id = "kubernetes")]
+#[non_exhaustive]
+pub struct Options {
+    /// Kubeconfig file [default: $KUBECONFIG, else ~/.kube/config, else the pod's ServiceAccount]
+    #[arg(long, env = "KUBEBUS_KUBECONFIG", value_name = "FILE")]
+    pub kubeconfig: Option<PathBuf>,
+    /// Context in the kubeconfig [default: its current one]
+    #[arg(long, env = "KUBEBUS_CONTEXT", value_name = "NAME")]
+    pub context: Option<String>,
+    /// Kinds that workers may use: Pod, Deployment.apps, *.apps or *. Only its own name allows Secret
+    #[arg(long, env = "KUBEBUS_ALLOW_KINDS", default_value = "*", value_name = "KINDS")]
+    pub allow_kinds: AllowList,
+}
+
+/// Why the watcher or the writer cannot run. Whatever waiting can mend is waited for instead.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// There is no usable kubeconfig.
+    #[error("cannot use the kubeconfig: {0}; set KUBECONFIG or --kubeconfig to a valid file")]
+    Kubeconfig(String),
+    /// The bus holds another cluster's data.
+    #[error(
+        "the bus {name:?} belongs to another Kubernetes cluster (its kube-system has uid {stored}, and this one's \
+         {actual}); give this cluster its own --cluster name, or fix KUBECONFIG"
+    )]
+    OtherCluster {
+        /// The value of `--cluster`.
+        name: String,
+        /// The identity on the bus.
+        stored: String,
+        /// The identity of the cluster in the kubeconfig.
+        actual: String,
+    },
+    /// The bus's flags or its server will not do.
+    #[error(transparent)]
+    Bus(#[from] kubebus_bus::Error),
+}
