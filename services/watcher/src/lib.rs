@@ -1,0 +1,124 @@
+//! The watcher: one API server watch for each feed that some worker wants, published on the bus.
+//!
+//! Every replica hears every want, so they all know the same feeds with nothing stored; claims then give
+//! each feed to one of them.
+
+mod object;
+mod relay;
+mod source;
+mod wants;
+
+use std::{collections::BTreeMap, time::Duration};
+
+use futures::StreamExt;
+use kubebus_bus::{Bus, Claims, Held, Host, Member, Role};
+pub use kubebus_kube::Error;
+use kubebus_kube::{Api, Identity};
+use kubebus_protocol::{member::ClaimRef, reply::Done, shard::Spread};
+use tokio::time::{Instant, MissedTickBehavior};
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::wants::Wants;
+
+/// The watcher's own flags.
+#[derive(Clone, Debug, clap::Args)]
+#[command(next_help_heading = "Watcher")]
+#[group(id = "watcher")]
+#[non_exhaustive]
+pub struct Options {
+    /// How long a feed outlives the last worker that wanted it
+    #[arg(long, env = "KUBEBUS_RETIRE_AFTER", default_value = "10m", value_parser = retire_after, value_name = "DURATION")]
+    pub retire_after: Duration,
+}
+
+fn retire_after(text: &str) -> Result<Duration, String> {
+    let after =
+        humantime::parse_duration(text).map_err(|error| format!("{error}; write it as 30s or 10m"))?;
+    if after < Duration::from_secs(5) { Err("it must be at least 5s".into()) } else { Ok(after) }
+}
+
+/// Runs one replica until the host shuts down.
+pub async fn run(host: Host, options: Options, kubernetes: kubebus_kube::Options) -> Result<(), Error> {
+    let started = host.health.check("watcher");
+    let api = Api::new(&kubernetes).await?;
+    let Some(bus) = host.connect("watcher", Role::Core).await? else { return Ok(()) };
+    let established = host.shutdown.run_until_cancelled(Identity::establish(&api, &bus, &host.health)).await;
+    let Some(identity) = established.transpose()? else { return Ok(()) };
+    // It stays cold until the identity's next check, by when it has heard of every feed.
+    let member = Member::join(&bus, host.member, env!("CARGO_PKG_VERSION"), true, &host.health);
+    let wants = Wants::new(kubernetes.allow_kinds, options.retire_after);
+    let watcher = Watcher { api, bus, wants, relays: BTreeMap::new() };
+    started.pass();
+    let result = tokio::select! {
+        () = host.shutdown.cancelled() => Ok(()),
+        error = identity.keep(&member) => Err(error),
+        result = watcher.serve(&member, options.retire_after) => result,
+    };
+    member.leave().await;
+    result
+}
+
+struct Watcher {
+    api: Api,
+    bus: Bus,
+    wants: Wants,
+    relays: BTreeMap<String, (ClaimRef, AbortOnDropHandle<()>)>,
+}
+
+impl Watcher {
+    async fn serve(mut self, member: &Member, retire_after: Duration) -> Result<(), Error> {
+        let subscribing = self.bus.client().subscribe(self.bus.subjects().scoped("want.*.*")).await;
+        let mut requests = subscribing.map_err(|error| kubebus_bus::Error::Client(error.to_string()))?;
+        let claims = Claims::start(member, Spread::Independent);
+        let (mut held, standing) = (claims.held(), member.standing());
+        let mut sweeps = tokio::time::interval((retire_after / 4).min(Duration::from_secs(30)));
+        sweeps.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let mut _sweeping = None;
+        loop {
+            tokio::select! {
+                Some(message) = requests.next() => {
+                    let Some((worker, reply)) = self.bus.sender_of(&message) else { continue };
+                    let id = message.subject.rsplit('.').next().unwrap_or_default();
+                    let answer = Bus::read(&message).and_then(|want| self.wants.hear(id, want, Instant::now()));
+                    match &answer {
+                        Ok(true) => claims.want(self.wants.ids()),
+                        Ok(false) => {}
+                        Err(refusal) => tracing::debug!(%worker, "refused a feed: {refusal}"),
+                    }
+                    self.bus.reply(reply, answer.map(|_| Done::default())).await;
+                }
+                Ok(()) = held.changed() => self.relay(&held.borrow_and_update()),
+                _ = sweeps.tick() => {
+                    let standing = standing.borrow().clone();
+                    let listening = if standing.is_acting() { standing.steady_since.elapsed() } else { Duration::ZERO };
+                    let retired = self.wants.retire(Instant::now(), listening);
+                    claims.want(self.wants.ids());
+                    _sweeping = Some(AbortOnDropHandle::new(tokio::spawn(sweep(self.bus.clone(), retired))));
+                }
+            }
+        }
+    }
+
+    /// Relays exactly the feeds whose claims are held. A relay can be stopped at any point, as a batch is
+    /// stored whole or not at all.
+    fn relay(&mut self, held: &Held) {
+        self.relays.retain(|id, (tenure, _)| held.get(id).is_some_and(|claim| claim.reference() == tenure));
+        for (id, claim) in held {
+            if let (false, Some(wanted)) = (self.relays.contains_key(id), self.wants.get(id)) {
+                let relay = relay::run(self.api.clone(), self.bus.clone(), claim.clone(), wanted.clone());
+                self.relays.insert(
+                    id.clone(),
+                    (claim.reference().clone(), AbortOnDropHandle::new(tokio::spawn(relay))),
+                );
+            }
+        }
+    }
+}
+
+async fn sweep(bus: Bus, retired: impl Fn(&kubebus_protocol::feed::Feed) -> bool) {
+    for feed in kubebus_bus::feed::feeds(&bus).await.into_iter().flatten().filter(retired) {
+        if bus.delete_stream(&bus.subjects().feed_stream(&feed.id())).await.is_ok() {
+            tracing::info!("retired the feed {feed}");
+        }
+    }
+}
