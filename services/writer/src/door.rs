@@ -1,0 +1,233 @@
+//! The path of one intent, from its message to its answer.
+
+use std::sync::{Arc, LazyLock};
+
+use async_nats::Message;
+use kubebus_bus::{Bucket, Bus, header};
+use kubebus_kube::{AllowList, Api};
+use kubebus_protocol::{
+    audit::Record,
+    header::TRACEPARENT,
+    intent::{Intent, Request, Verb},
+    names::Name,
+    reply::{Code, Done, Refusal},
+};
+use kubebus_telemetry::{
+    metrics::{self, Counter, Histogram, KeyValue},
+    trace,
+};
+use tokio::{sync::Semaphore, time::Instant};
+use tokio_util::task::TaskTracker;
+use tracing::{Instrument, Span};
+
+use crate::{
+    Options,
+    audit::Audit,
+    call,
+    claims::Rosters,
+    events,
+    execute::{Caller, Executor},
+    lanes::{Lane, Ticket},
+    policy::Policy,
+};
+
+const ENROLMENTS_AT_ONCE: usize = 16;
+
+static INTENTS: LazyLock<Counter<u64>> =
+    LazyLock::new(|| metrics::counter("kubebus.intents", "Intents answered, by worker, verb and outcome"));
+static DURATION: LazyLock<Histogram<f64>> = LazyLock::new(|| {
+    metrics::duration("kubebus.intent.duration", "From receiving an intent to answering it")
+});
+static DROPPED: LazyLock<Counter<u64>> = LazyLock::new(|| {
+    metrics::counter(
+        "kubebus.intents.dropped",
+        "Intents that were unreadable, from a worker not served, or not answerable",
+    )
+});
+
+pub(crate) struct Door {
+    bus: Bus,
+    policy: Policy,
+    kinds: AllowList,
+    leases: Lane,
+    others: Lane,
+    rosters: Rosters,
+    executor: Executor,
+    events: events::Recent,
+    audit: Audit,
+    enrolments: Arc<Semaphore>,
+}
+
+/// An intent that has been read.
+struct Visit {
+    worker: Name,
+    reply: String,
+    request: Request,
+    received: Instant,
+}
+
+fn is_lease(intent: &Intent) -> bool {
+    intent.target.kind == "Lease"
+        && intent.target.group() == "coordination.k8s.io"
+        && intent.verb != Verb::Event
+}
+
+/// Only the renewal of a Lease can be a heartbeat, or any write could be kept out of the audit stream.
+fn is_heartbeat(intent: &Intent) -> bool {
+    intent.heartbeat && is_lease(intent) && matches!(intent.verb, Verb::Replace | Verb::Patch)
+}
+
+impl Door {
+    pub fn new(bus: Bus, api: Api, audit: Audit, options: &Options, kinds: AllowList) -> Self {
+        Self {
+            policy: Policy::new(options),
+            kinds,
+            leases: Lane::new(options.lease_concurrency.into()),
+            others: Lane::new(options.write_concurrency.into()),
+            rosters: Rosters::new(bus.clone()),
+            executor: Executor::new(api),
+            events: events::Recent::default(),
+            audit,
+            enrolments: Arc::new(Semaphore::new(ENROLMENTS_AT_ONCE)),
+            bus,
+        }
+    }
+
+    /// Makes a worker's bucket, as workers may create nothing on NATS themselves.
+    pub async fn enrol(&self, message: Message, tasks: &TaskTracker) {
+        let Some((worker, reply)) = self.bus.sender_of(&message) else { return };
+        let busy = |_| Refusal::new(Code::Busy, "the writer is making other buckets");
+        let admitted = Bus::read::<Done>(&message).and(self.policy.check(&worker));
+        match admitted.and_then(|()| self.enrolments.clone().try_acquire_owned().map_err(busy)) {
+            Ok(permit) => {
+                let bus = self.bus.clone();
+                tasks.spawn(async move {
+                    let made = Bucket::of(&bus, &worker).ensure().await.map(|()| Done::default());
+                    bus.reply(reply, made.map_err(|error| Refusal::new(Code::Unavailable, error))).await;
+                    drop(permit);
+                });
+            }
+            Err(refusal) => self.bus.reply::<Done>(reply, Err(refusal)).await,
+        }
+    }
+
+    /// Refuses an intent at once, or gives it a task. Tasks are bounded, as each holds a ticket.
+    pub async fn admit(self: &Arc<Self>, message: Message, tasks: &TaskTracker) {
+        let Some((worker, reply)) = self.bus.sender_of(&message) else {
+            return DROPPED.add(1, &[KeyValue::new("reason", "reply-subject")]);
+        };
+        let request: Request = match self.policy.check(&worker).and_then(|()| Bus::read(&message)) {
+            Ok(request) => request,
+            Err(refusal) => {
+                DROPPED.add(1, &[KeyValue::new("reason", refusal.code.as_str())]);
+                return self.bus.reply::<Done>(reply, Err(refusal)).await;
+            }
+        };
+        let span = tracing::info_span!(
+            parent: None,
+            "write",
+            otel.kind = "server",
+            otel.status_code = tracing::field::Empty,
+            messaging.system = "nats",
+            messaging.operation.type = "process",
+            kubebus.worker = worker.as_str(),
+            kubebus.verb = request.intent.verb.as_str(),
+        );
+        if let Some(parent) = header(message.headers.as_ref(), TRACEPARENT) {
+            trace::continue_from(&span, parent);
+        }
+        let visit = Visit { worker, reply, request, received: Instant::now() };
+        match self.ticket(&visit, message.payload.len()) {
+            Ok(ticket) => _ = tasks.spawn(self.clone().serve(visit, ticket).instrument(span)),
+            Err(refusal) => self.answer(visit, Err(refusal)).instrument(span).await,
+        }
+    }
+
+    fn ticket(&self, visit: &Visit, bytes: usize) -> Result<Ticket, Refusal> {
+        let intent = &visit.request.intent;
+        call::validate(intent)?;
+        self.kinds.check(intent.target.group(), &intent.target.kind)?;
+        if is_lease(intent) { &self.leases } else { &self.others }.enter(&visit.worker, bytes)
+    }
+
+    async fn serve(self: Arc<Self>, visit: Visit, mut ticket: Ticket) {
+        let (worker, Request { intent, claim, .. }) = (&visit.worker, &visit.request);
+        let caller =
+            Caller { worker, user: self.policy.user(worker), deadline: visit.received + intent.timeout() };
+        let carrying_out = async {
+            ticket.turn().await?;
+            // After the wait, so that the claim is as fresh as it can be.
+            if let Some(claim) = claim {
+                self.rosters.check(worker, claim).await?;
+            }
+            let outcome = match intent.verb {
+                Verb::Event => self.record_event(&caller, intent).await,
+                _ => self.executor.run(&caller, intent).await,
+            };
+            // An eviction's 429 is about one pod's disruption budget, not about the server's load.
+            if let Err(refusal) = &outcome
+                && refusal.code == Code::Busy
+                && intent.subresource != "eviction"
+            {
+                ticket.throttle(refusal.retry_after());
+            }
+            outcome
+        };
+        let late =
+            |_| Err(Refusal::new(Code::Timeout, format_args!("not done within {:?}", intent.timeout())));
+        let outcome = tokio::time::timeout_at(caller.deadline, carrying_out).await.unwrap_or_else(late);
+        drop(ticket);
+        self.answer(visit, outcome).await;
+    }
+
+    /// The outcome has no resourceVersion if the Event was already there.
+    async fn record_event(&self, caller: &Caller<'_>, intent: &Intent) -> Result<Done, Refusal> {
+        let create = events::creation(caller.worker, intent, jiff::Timestamp::now())?;
+        if self.events.contains(&create) {
+            return Ok(Done::default());
+        }
+        let mut done = match self.executor.run(caller, &create).await {
+            Err(refusal) if refusal.code == Code::AlreadyExists => Done::default(),
+            outcome => outcome?,
+        };
+        if create.is_write() {
+            self.events.insert(&create);
+        }
+        done.uid.clear();
+        Ok(done)
+    }
+
+    async fn answer(
+        &self,
+        Visit { worker, reply, request, received }: Visit,
+        outcome: Result<Done, Refusal>,
+    ) {
+        let intent = &request.intent;
+        let verb = match intent.verb {
+            _ if is_heartbeat(intent) => "heartbeat",
+            _ if intent.dry_run => "dry-run",
+            verb => verb.as_str(),
+        };
+        let result = outcome.as_ref().map_or_else(|refusal| refusal.code.as_str(), |_| "ok");
+        let labels = [
+            KeyValue::new("worker", worker.to_string()),
+            KeyValue::new("verb", verb),
+            KeyValue::new("outcome", result),
+        ];
+        INTENTS.add(1, &labels);
+        DURATION.record(received.elapsed().as_secs_f64(), &labels[..2]);
+        if outcome.is_err() {
+            Span::current().record("otel.status_code", "error");
+        }
+        tracing::debug!(%worker, outcome = result, "{verb} of {}", intent.target);
+
+        let repeated_event =
+            intent.verb == Verb::Event && outcome.as_ref().is_ok_and(|done| done.resource_version.is_empty());
+        if intent.is_write() && !is_heartbeat(intent) && !repeated_event {
+            let mut record = Record::new(&worker, &request, &outcome, jiff::Timestamp::now());
+            record.trace_id = trace::current_id().unwrap_or_default();
+            self.audit.record(record);
+        }
+        self.bus.reply(reply, outcome).await;
+    }
+}

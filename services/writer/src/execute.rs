@@ -1,0 +1,239 @@
+//! Carries out an intent on the API server.
+
+use std::{collections::HashMap, sync::Arc, time::Duration};
+
+use http::{Request, header::CONTENT_TYPE};
+use kubebus_kube::{Answer, Api, Failure, Found, Resource, query};
+use kubebus_protocol::{
+    feed::split_api_version,
+    intent::{Intent, Target, Verb},
+    names::Name,
+    reply::{Code, Done, Refusal},
+};
+use kubebus_telemetry::trace;
+use parking_lot::Mutex;
+use serde::Deserialize;
+use serde_json::{Value, json};
+use tokio::time::Instant;
+use tracing::{Instrument, field::Empty};
+
+use crate::call;
+
+const REVIEW_KEPT: Duration = Duration::from_secs(30);
+const MAX_REVIEWS: usize = 10_000;
+const DEFAULT_PAUSE: Duration = Duration::from_secs(1);
+
+/// Who an intent is carried out for, and by when.
+pub(crate) struct Caller<'a> {
+    pub worker: &'a Name,
+    /// The user to impersonate.
+    pub user: Option<String>,
+    pub deadline: Instant,
+}
+
+pub(crate) struct Executor {
+    api: Api,
+    /// By apiVersion and kind. An entry is dropped when the server turns out not to serve it.
+    resources: Mutex<HashMap<(String, String), Arc<Resource>>>,
+    /// When a user was last found to be allowed to read a kind in a namespace.
+    reviews: Mutex<HashMap<[String; 3], Instant>>,
+}
+
+fn kind_of(target: &Target) -> (String, String) {
+    (target.api_version.clone(), target.kind.clone())
+}
+
+fn refusal(failure: Failure) -> Refusal {
+    let status = match failure {
+        Failure::Refused(status) => status,
+        Failure::Timeout => return Refusal::new(Code::Timeout, failure),
+        Failure::Unreachable(why) => return Refusal::new(Code::Unavailable, why),
+    };
+    let code = match status.code {
+        403 => Code::Forbidden,
+        404 if status.names_an_object() => Code::NotFound,
+        404 => Code::NotServed,
+        409 if status.reason == "AlreadyExists" => Code::AlreadyExists,
+        409 => Code::Conflict,
+        413 => Code::TooLarge,
+        429 => Code::Busy,
+        504 => Code::Timeout,
+        400 | 405 | 406 | 415 | 422 => Code::Invalid,
+        _ => Code::Unavailable,
+    };
+    let pause = status.retry_after.or((code == Code::Busy).then_some(DEFAULT_PAUSE));
+    let mut refusal =
+        Refusal::new(code, &status.message).after(pause.unwrap_or_default().min(Duration::from_secs(60)));
+    refusal.warnings = status.warnings;
+    refusal
+}
+
+fn done(answer: Answer, intent: &Intent) -> Result<Done, serde_json::Error> {
+    #[derive(Deserialize)]
+    struct Head {
+        #[serde(default)]
+        metadata: Metadata,
+    }
+    #[derive(Default, Deserialize)]
+    #[serde(default, rename_all = "camelCase")]
+    struct Metadata {
+        name: String,
+        uid: String,
+        resource_version: String,
+    }
+    let Head { metadata } = serde_json::from_slice(&answer.body)?;
+    let mut done = Done::default();
+    (done.uid, done.resource_version, done.warnings) =
+        (metadata.uid, metadata.resource_version, answer.warnings);
+    if intent.target.name.is_empty() {
+        done.name = metadata.name;
+    }
+    if intent.return_object || intent.verb == Verb::Get {
+        let mut object: Value = serde_json::from_slice(&answer.body)?;
+        object
+            .get_mut("metadata")
+            .and_then(Value::as_object_mut)
+            .map(|metadata| metadata.remove("managedFields"));
+        done.object = Some(object);
+    }
+    Ok(done)
+}
+
+impl Executor {
+    pub fn new(api: Api) -> Self {
+        Self { api, resources: Mutex::default(), reviews: Mutex::default() }
+    }
+
+    /// Carries out an intent that passed [`call::validate`], and is not an Event.
+    pub async fn run(&self, caller: &Caller<'_>, intent: &Intent) -> Result<Done, Refusal> {
+        let (target, resource) = (&intent.target, self.resource(intent).await?);
+        if intent.return_object && intent.verb != Verb::Get {
+            self.check_may_read(caller, target, &resource).await?;
+        }
+        let in_collection = intent.verb == Verb::Create && intent.subresource.is_empty();
+        let mut path = resource.path(&target.namespace, if in_collection { "" } else { &target.name });
+        if !intent.subresource.is_empty() {
+            path = format!("{path}/{}", intent.subresource);
+        }
+        let when = |condition, value| if condition { value } else { "" };
+        let manager = format!("kubebus-{}", caller.worker);
+        // The server gives up with us, so that a write does not land long after its worker has moved on.
+        let timeout =
+            format!("{}ms", caller.deadline.saturating_duration_since(Instant::now()).as_millis().max(1));
+        let parameters = query(&[
+            ("fieldManager", when(!matches!(intent.verb, Verb::Get | Verb::Delete), &manager)),
+            ("dryRun", when(intent.dry_run && intent.verb != Verb::Get, "All")),
+            ("force", when(intent.force && intent.verb == Verb::Apply, "true")),
+            ("timeout", &timeout),
+        ]);
+        let outcome = self.send(caller, &path, &parameters, call::of(intent)).await;
+        if outcome.as_ref().is_err_and(|refusal| refusal.code == Code::NotServed) {
+            self.resources.lock().remove(&kind_of(target));
+        }
+        done(outcome?, intent).map_err(|error| {
+            Refusal::new(Code::TooLarge, format_args!("cannot carry the resulting object: {error}"))
+        })
+    }
+
+    async fn send(
+        &self,
+        caller: &Caller<'_>,
+        path: &str,
+        parameters: &str,
+        call: call::Call,
+    ) -> Result<Answer, Refusal> {
+        let span = tracing::info_span!(
+            "API call",
+            otel.name = call.method.as_str(),
+            otel.kind = "client",
+            otel.status_code = Empty,
+            http.request.method = call.method.as_str(),
+            http.response.status_code = Empty,
+            url.path = path,
+        );
+        let mut request = Request::builder()
+            .method(call.method)
+            .uri(format!("{path}{parameters}"))
+            .header(CONTENT_TYPE, call.content_type);
+        for (name, value) in [("Impersonate-User", &caller.user), ("traceparent", &trace::parent_of(&span))] {
+            if let Some(value) = value {
+                request = request.header(name, value);
+            }
+        }
+        let body = if call.body.is_null() { Vec::new() } else { call.body.to_string().into_bytes() };
+        let left = caller.deadline.saturating_duration_since(Instant::now());
+        self.api.call(request.body(body), left).instrument(span.clone()).await.map_err(|failure| {
+            span.record("otel.status_code", "error")
+                .record("http.response.status_code", i64::from(failure.code()));
+            refusal(failure)
+        })
+    }
+
+    async fn resource(&self, intent: &Intent) -> Result<Arc<Resource>, Refusal> {
+        let (target, subresource) = (&intent.target, &intent.subresource);
+        let misfit = |resource: &Resource| {
+            if !subresource.is_empty() && !resource.subresources.contains(subresource) {
+                return Some(Refusal::new(
+                    Code::NotServed,
+                    format_args!("{} has no {subresource} subresource", target.kind_name()),
+                ));
+            }
+            let scope = if resource.namespaced {
+                "is namespaced, so the target needs a namespace"
+            } else {
+                "is not namespaced"
+            };
+            (resource.namespaced == target.namespace.is_empty())
+                .then(|| Refusal::new(Code::Invalid, format_args!("{} {scope}", target.kind_name())))
+        };
+        if let Some(known) =
+            self.resources.lock().get(&kind_of(target)).filter(|known| misfit(known).is_none())
+        {
+            return Ok(known.clone());
+        }
+        let (group, version) = split_api_version(&target.api_version);
+        let Found::Served(resource) = self.api.find(group, version, &target.kind).await.map_err(refusal)?
+        else {
+            return Err(Refusal::new(
+                Code::NotServed,
+                format_args!("the cluster does not serve {} at {}", target.kind, target.api_version),
+            ));
+        };
+        let resource = Arc::new(resource);
+        self.resources.lock().insert(kind_of(target), resource.clone());
+        misfit(&resource).map_or(Ok(resource), Err)
+    }
+
+    /// The answer to any write holds the whole object, even to an empty dry-run patch. So the right to
+    /// write must not stand in for the right to read.
+    async fn check_may_read(
+        &self,
+        caller: &Caller<'_>,
+        target: &Target,
+        resource: &Resource,
+    ) -> Result<(), Refusal> {
+        let Some(user) = &caller.user else { return Ok(()) };
+        let question = [user.clone(), target.kind_name(), target.namespace.clone()];
+        if self.reviews.lock().get(&question).is_some_and(|at| at.elapsed() < REVIEW_KEPT) {
+            return Ok(());
+        }
+        let attributes = json!({"verb": "get", "group": target.group(), "resource": resource.plural, "namespace": target.namespace});
+        let review =
+            Intent::new(Verb::Create, Target::default(), json!({"spec": {"resourceAttributes": attributes}}));
+        let answer = self
+            .send(caller, "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews", "", call::of(&review))
+            .await?;
+        if serde_json::from_slice::<Value>(&answer.body).unwrap_or_default()["status"]["allowed"] != true {
+            return Err(Refusal::new(
+                Code::Forbidden,
+                format_args!("{user} may not get {}, so it cannot ask for the object", resource.plural),
+            ));
+        }
+        let mut reviews = self.reviews.lock();
+        if reviews.len() >= MAX_REVIEWS {
+            reviews.clear();
+        }
+        reviews.insert(question, Instant::now());
+        Ok(())
+    }
+}

@@ -1,0 +1,110 @@
+//! The writer: the one door through which workers reach the API server.
+//!
+//! An intent is checked ([`policy`], [`call`]), waits its turn ([`lanes`]), has its claim checked
+//! ([`claims`]), is sent ([`execute`]), answered, and recorded ([`audit`]). Nothing is stored or retried:
+//! a level-triggered worker computes a better intent than any that could be replayed.
+
+mod audit;
+mod call;
+mod claims;
+mod door;
+mod events;
+mod execute;
+mod lanes;
+mod policy;
+
+use std::{sync::Arc, time::Duration};
+
+use futures::StreamExt;
+use kubebus_bus::{Host, Member, Role};
+pub use kubebus_kube::Error;
+use kubebus_kube::{Api, Identity};
+use kubebus_protocol::names::Name;
+use tokio_util::task::TaskTracker;
+
+use crate::door::Door;
+
+/// How long intents in flight may go on after a shutdown.
+const DRAIN_TIME: Duration = Duration::from_secs(15);
+
+/// The writer's own flags.
+#[derive(Clone, Debug, clap::Args)]
+#[command(next_help_heading = "Writer")]
+#[group(id = "writer")]
+#[non_exhaustive]
+pub struct Options {
+    /// Act as the ServiceAccount kubebus-<worker> for each worker, so that RBAC decides what it may do
+    #[arg(long, env = "KUBEBUS_IMPERSONATE")]
+    pub impersonate: bool,
+    /// The namespace of the workers' ServiceAccounts
+    #[arg(long, env = "KUBEBUS_IMPERSONATE_NAMESPACE", default_value = "kubebus", value_name = "NAME")]
+    pub impersonate_namespace: Name,
+    /// Without --impersonate, workers to serve besides the built-in ones; a name may end in *
+    #[arg(long, env = "KUBEBUS_ALLOW_WORKER", value_delimiter = ',', value_parser = policy::pattern, value_name = "NAMES")]
+    pub allow_worker: Vec<String>,
+    /// API calls in flight, Leases aside
+    #[arg(long, env = "KUBEBUS_WRITE_CONCURRENCY", default_value_t = 32, value_parser = clap::value_parser!(u16).range(1..), value_name = "N")]
+    pub write_concurrency: u16,
+    /// API calls in flight that are reserved for Leases
+    #[arg(long, env = "KUBEBUS_LEASE_CONCURRENCY", default_value_t = 64, value_parser = clap::value_parser!(u16).range(1..), value_name = "N")]
+    pub lease_concurrency: u16,
+    /// How long audit records are kept; it applies when the audit stream is created
+    #[arg(long, env = "KUBEBUS_AUDIT_AGE", default_value = "24h", value_parser = audit::age, value_name = "DURATION")]
+    pub audit_age: Duration,
+}
+
+/// Runs one replica until the host shuts down.
+pub async fn run(host: Host, options: Options, kubernetes: kubebus_kube::Options) -> Result<(), Error> {
+    let started = host.health.check("writer");
+    let api = Api::new(&kubernetes).await?;
+    let Some(bus) = host.connect("writer", Role::Core).await? else { return Ok(()) };
+    let established = host.shutdown.run_until_cancelled(Identity::establish(&api, &bus, &host.health)).await;
+    let Some(identity) = established.transpose()? else { return Ok(()) };
+    // Writers hold no claims. They are members so that operators can see them.
+    let member = Member::join(&bus, host.member, env!("CARGO_PKG_VERSION"), false, &host.health);
+    let _revoking = kubebus_bus::Claims::start(&member, kubebus_protocol::shard::Spread::Independent);
+
+    let subscribe = async |topic: &str| {
+        let subscribing =
+            bus.client().queue_subscribe(bus.subjects().scoped(format_args!("{topic}.*")), "writer".into());
+        subscribing.await.map_err(|error| kubebus_bus::Error::Client(error.to_string()))
+    };
+    let (mut intents, mut enrolments) = (subscribe("write").await?, subscribe("enrol").await?);
+    let (audit, recorder) = audit::start(bus.clone(), options.audit_age);
+    let (door, tasks) =
+        (Arc::new(Door::new(bus.clone(), api, audit, &options, kubernetes.allow_kinds)), TaskTracker::new());
+    started.pass();
+
+    let serving = async {
+        loop {
+            tokio::select! {
+                Some(message) = intents.next() => door.admit(message, &tasks).await,
+                Some(message) = enrolments.next() => door.enrol(message, &tasks).await,
+                () = host.shutdown.cancelled() => break,
+            }
+        }
+    };
+    let result = tokio::select! {
+        () = serving => Ok(()),
+        error = identity.keep(&member) => Err(error),
+    };
+
+    // What NATS has already routed here is still answered, so a rolling restart costs workers no timeout.
+    drop(enrolments);
+    if result.is_ok() {
+        let handing_over = async {
+            _ = intents.drain().await;
+            while let Some(message) = intents.next().await {
+                door.admit(message, &tasks).await;
+            }
+        };
+        _ = tokio::time::timeout(Duration::from_secs(1), handing_over).await;
+    }
+    tasks.close();
+    _ = tokio::time::timeout(DRAIN_TIME, tasks.wait()).await;
+    drop(door);
+    _ = tokio::time::timeout(Duration::from_secs(2), recorder).await;
+    member.leave().await;
+    bus.flush().await;
+    result
+}
