@@ -1,3 +1,42 @@
-//! The `kubebus` command.
+//! The `kubebus` command: every service, and the operator's commands.
 
-fn main() {}
+mod args;
+mod local_nats;
+mod services;
+mod up;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+use crate::{
+    args::{Cli, Command},
+    services::serve,
+};
+
+/// A failure that is printed as one line.
+type Error = Box<dyn std::error::Error + Send + Sync>;
+
+#[tokio::main]
+async fn main() -> ExitCode {
+    kubebus_telemetry::install_crypto_provider();
+    run(Cli::parse().command).await.unwrap_or_else(|error| {
+        eprintln!("error: {error}");
+        ExitCode::FAILURE
+    })
+}
+
+async fn run(command: Command) -> Result<ExitCode, Error> {
+    match command {
+        Command::Up(options) => up::run(*options).await,
+        Command::Watcher { options, kubernetes, process } => {
+            serve("watcher", process, |host| kubebus_watcher::run(host, options, kubernetes)).await
+        }
+        Command::Writer { options, kubernetes, process } => {
+            serve("writer", process, |host| kubebus_writer::run(host, options, kubernetes)).await
+        }
+        Command::LeaseRenewer { options, nodes, process } => {
+            serve("lease-renewer", process, |host| kubebus_lease_renewer::run(host, options, nodes)).await
+        }
+    }
+}

@@ -1,0 +1,73 @@
+//! The command line.
+
+use clap::{Parser, Subcommand};
+use kubebus_runtime::{NodeSelection, Process};
+
+/// Kubernetes controllers as an event-driven pipeline over NATS JetStream
+#[derive(Parser)]
+#[command(name = "kubebus", version)]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Run the watcher, the writer and the workers in one process
+    Up(Box<crate::up::Options>),
+    /// Publish changes of Kubernetes objects as feeds
+    Watcher {
+        #[command(flatten)]
+        options: kubebus_watcher::Options,
+        #[command(flatten)]
+        kubernetes: kubebus_kube::Options,
+        #[command(flatten)]
+        process: Process,
+    },
+    /// Carry out workers' intents on the API server
+    Writer {
+        #[command(flatten)]
+        options: kubebus_writer::Options,
+        #[command(flatten)]
+        kubernetes: kubebus_kube::Options,
+        #[command(flatten)]
+        process: Process,
+    },
+    /// Keep simulated nodes Ready
+    LeaseRenewer {
+        #[command(flatten)]
+        options: kubebus_lease_renewer::Options,
+        #[command(flatten)]
+        nodes: NodeSelection,
+        #[command(flatten)]
+        process: Process,
+    },
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    use super::*;
+
+    #[test]
+    fn the_command_line_is_consistent() {
+        Cli::command().debug_assert();
+    }
+
+    #[test]
+    fn every_flag_has_a_variable() {
+        let mut commands = vec![Cli::command()];
+        while let Some(command) = commands.pop() {
+            for flag in command.get_arguments().filter(|argument| !argument.is_positional()) {
+                let variable = flag.get_env().and_then(|name| name.to_str()).unwrap_or_default();
+                assert!(
+                    variable.starts_with("KUBEBUS_"),
+                    "{} has {flag} with no variable",
+                    command.get_name()
+                );
+            }
+            commands.extend(command.get_subcommands().cloned());
+        }
+    }
+}

@@ -1,0 +1,183 @@
+//! lease-renewer: stands in for the kubelet of simulated nodes, so that they are and stay Ready.
+//!
+//! [`lease`] and [`status`] decide. This module remembers each Lease from the writer's replies, so Leases
+//! need no watch and a stalled feed stops no renewal.
+
+mod lease;
+mod status;
+
+use std::time::Duration;
+
+use kubebus_runtime::{
+    Code, Context, Error, Halt, Host, Intent, NodeSelection, Object, Plan, Reconcile, Selector, Store,
+    Target, Worker,
+};
+use serde_json::Value;
+use tokio::time::Instant;
+
+use crate::{
+    lease::{Step, Terms},
+    status::Node,
+};
+
+/// Enough to read, write, lose a race, and read and write again.
+const MAX_STEPS: usize = 8;
+
+/// lease-renewer's own flags.
+#[derive(Clone, Debug, clap::Args)]
+#[command(next_help_heading = "lease-renewer")]
+#[group(id = "lease-renewer")]
+#[non_exhaustive]
+pub struct Options {
+    /// The duration of each node's Lease, which is renewed every quarter of it
+    #[arg(long, env = "KUBEBUS_NODE_LEASE_DURATION_SECONDS", default_value_t = 40, value_parser = clap::value_parser!(u32).range(1..=86_400), value_name = "SECONDS")]
+    pub node_lease_duration_seconds: u32,
+    /// Nodes that one replica works on at once
+    #[arg(long, env = "KUBEBUS_NODE_LEASE_PARALLELISM", default_value_t = 48, value_parser = clap::value_parser!(u16).range(1..), value_name = "N")]
+    pub node_lease_parallelism: u16,
+    /// Renew the Leases of nodes whose labels match, but leave their status alone
+    #[arg(long, env = "KUBEBUS_DISREGARD_STATUS_WITH_LABEL_SELECTOR", value_name = "SELECTOR")]
+    pub disregard_status_with_label_selector: Option<Selector>,
+    /// Renew the Leases of nodes whose annotations match, but leave their status alone
+    #[arg(long, env = "KUBEBUS_DISREGARD_STATUS_WITH_ANNOTATION_SELECTOR", value_name = "SELECTOR")]
+    pub disregard_status_with_annotation_selector: Option<Selector>,
+}
+
+/// Runs one replica until the host shuts down.
+pub async fn run(host: Host, options: Options, selection: NodeSelection) -> Result<(), Error> {
+    let mut worker = Worker::new("lease-renewer", env!("CARGO_PKG_VERSION"))
+        .concurrency(options.node_lease_parallelism.into());
+    let chosen = selection.clone();
+    let nodes =
+        worker.feed(selection.feed()).keys(move |node| selects(&chosen, node).then(|| node.key())).build();
+    let terms = Terms { duration_seconds: options.node_lease_duration_seconds };
+    worker.run_with(host, Renewer { nodes: nodes.last_known(), selection, terms, options }).await
+}
+
+fn selects(selection: &NodeSelection, node: &Object<Node>) -> bool {
+    selection.selects(&node.name, &node.metadata.labels, &node.metadata.annotations)
+}
+
+struct Renewer {
+    nodes: Store<Node>,
+    selection: NodeSelection,
+    terms: Terms,
+    options: Options,
+}
+
+#[derive(Default)]
+struct Memory {
+    /// The Lease as this replica last wrote it. It is kept as text, a fifth of the size of a tree.
+    own: Option<String>,
+    /// The spec last read, and when it was first seen so. Another holder's expiry counts from then.
+    unchanged: Option<(String, Instant)>,
+}
+
+impl Memory {
+    fn observe(&mut self, lease: Option<&Value>) -> Duration {
+        let spec = lease.map(|lease| lease["spec"].to_string());
+        self.unchanged.take_if(|(seen, _)| Some(&*seen) != spec.as_ref());
+        spec.map_or(Duration::ZERO, |spec| self.unchanged.get_or_insert((spec, Instant::now())).1.elapsed())
+    }
+}
+
+async fn read(cx: &Context, target: Target) -> Result<Option<Value>, Halt> {
+    match cx.send(Intent::get(target).within(lease::CALL_TIME)).await {
+        Ok(done) => Ok(done.object),
+        Err(refusal) if refusal.code == Code::NotFound => Ok(None),
+        Err(refusal) => Err(refusal.into()),
+    }
+}
+
+impl Renewer {
+    fn status_write(&self, node: &Object<Node>, cx: &Context) -> Option<Intent> {
+        let matches = |selector: &Option<Selector>, map| {
+            selector.as_ref().is_some_and(|s| !s.is_empty() && s.matches(map))
+        };
+        let disregarded = matches(&self.options.disregard_status_with_label_selector, &node.metadata.labels)
+            || matches(&self.options.disregard_status_with_annotation_selector, &node.metadata.annotations);
+        status::repair(node, cx.now()).filter(|_| !disregarded)
+    }
+}
+
+impl Reconcile for Renewer {
+    type Memory = Memory;
+
+    fn max_backoff(&self) -> Duration {
+        self.terms.interval() / 4
+    }
+
+    async fn reconcile(&self, cx: &Context, memory: &mut Memory) -> Result<Plan, Halt> {
+        let Some(mut node) = cx.get(&self.nodes, cx.key())?.filter(|node| selects(&self.selection, node))
+        else {
+            return Ok(Plan::none());
+        };
+        let mut known = memory.own.as_deref().and_then(|text| serde_json::from_str(text).ok());
+        let mut node_confirmed = false;
+        for _ in 0..MAX_STEPS {
+            let (lease, unchanged_for) = match known.take() {
+                Some(lease) => (Some(lease), Duration::ZERO),
+                None => {
+                    memory.own = None;
+                    let lease = read(cx, lease::target(&node.name)).await?;
+                    let unchanged_for = memory.observe(lease.as_ref());
+                    (lease, unchanged_for)
+                }
+            };
+            let decide = |node: &Object<Node>| {
+                self.terms.decide(&node.as_owner(), lease.as_ref(), unchanged_for, jiff::Timestamp::now())
+            };
+            let mut step = decide(&node);
+            if matches!(step, Step::Acquire(_)) && !std::mem::replace(&mut node_confirmed, true) {
+                // The cache may be stalled, and a Lease must never be made for a node that is gone.
+                let fresh = read(cx, node.target())
+                    .await?
+                    .as_ref()
+                    .map(Object::from_json)
+                    .transpose()
+                    .map_err(Halt::failed)?;
+                let Some(fresh) = fresh.filter(|node| selects(&self.selection, node)) else {
+                    return Ok(Plan::none().again_in(self.terms.interval()));
+                };
+                node = fresh.into();
+                step = decide(&node);
+            }
+            let mut written = match step {
+                Step::Held => lease,
+                Step::Renew(intent) | Step::Acquire(intent) => {
+                    let mut body = intent.body.clone();
+                    match cx.send(intent).await {
+                        Ok(done) => {
+                            (body["metadata"]["uid"], body["metadata"]["resourceVersion"]) =
+                                (done.uid.into(), done.resource_version.into());
+                            Some(body)
+                        }
+                        Err(refusal) if matches!(refusal.code, Code::Conflict | Code::AlreadyExists) => {
+                            continue;
+                        }
+                        Err(refusal) => {
+                            memory.own.take_if(|_| !refusal.code.is_transient());
+                            return Err(refusal.into());
+                        }
+                    }
+                }
+                Step::Wait(delay) => return Ok(Plan::none().again_in(delay)),
+                Step::Kubelet => {
+                    let message = "the node is selected as simulated, but its Lease belongs to a kubelet, so it is left alone; \
+                                   delete the Lease if there is no such machine";
+                    return Ok(Plan::from(node.warning("LeaseHeldByKubelet", message))
+                        .again_in(self.terms.interval()));
+                }
+            };
+            *memory = Memory { own: written.take().map(|lease| lease.to_string()), unchanged: None };
+            let next = self.terms.until_next_renewal(&node.name, cx.now()).saturating_sub(elapsed(cx));
+            return Ok(Plan::none().write_all(self.status_write(&node, cx)).again_in(next));
+        }
+        Err(Halt::failed("the Lease keeps changing"))
+    }
+}
+
+/// How long the pass has taken.
+fn elapsed(cx: &Context) -> Duration {
+    jiff::Timestamp::now().duration_since(cx.now()).try_into().unwrap_or_default()
+}

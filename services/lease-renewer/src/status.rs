@@ -1,0 +1,161 @@
+//! The status that makes a simulated node Ready and schedulable.
+
+use std::collections::BTreeMap;
+
+use jiff::Timestamp;
+use kubebus_runtime::{Intent, Object};
+use serde::Deserialize;
+use serde_json::{Map, Value, json};
+
+/// Each condition with its healthy status and reason.
+const CONDITIONS: [(&str, &str, &str); 5] = [
+    ("Ready", "True", "KubeletReady"),
+    ("MemoryPressure", "False", "KubeletHasSufficientMemory"),
+    ("DiskPressure", "False", "KubeletHasNoDiskPressure"),
+    ("PIDPressure", "False", "KubeletHasSufficientPID"),
+    ("NetworkUnavailable", "False", "RouteCreated"),
+];
+const RESOURCES: [(&str, &str); 3] = [("cpu", "1k"), ("memory", "1Ti"), ("pods", "1M")];
+const NODE_INFO: [(&str, &str); 3] =
+    [("architecture", "amd64"), ("operatingSystem", "linux"), ("kubeletVersion", "simulated")];
+
+#[derive(Debug, Default, PartialEq, Deserialize)]
+#[serde(default)]
+pub(crate) struct Node {
+    pub metadata: Metadata,
+    status: Status,
+}
+
+#[derive(Debug, Default, PartialEq, Deserialize)]
+#[serde(default)]
+pub(crate) struct Metadata {
+    pub labels: BTreeMap<String, String>,
+    pub annotations: BTreeMap<String, String>,
+}
+
+/// Heartbeat times are left out, so that a real kubelet's updates run no key.
+#[derive(Debug, Default, PartialEq, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Status {
+    conditions: Vec<Condition>,
+    capacity: Resources,
+    allocatable: Resources,
+    node_info: NodeInfo,
+}
+
+#[derive(Debug, Default, PartialEq, Deserialize)]
+#[serde(default)]
+struct Condition {
+    r#type: String,
+    status: String,
+}
+
+#[derive(Debug, Default, PartialEq, Deserialize)]
+struct Resources {
+    cpu: Option<String>,
+    memory: Option<String>,
+    pods: Option<String>,
+}
+
+#[derive(Debug, Default, PartialEq, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct NodeInfo {
+    architecture: String,
+    operating_system: String,
+    kubelet_version: String,
+}
+
+impl Resources {
+    fn each(&self) -> [Option<&str>; 3] {
+        [&self.cpu, &self.memory, &self.pods].map(Option::as_deref)
+    }
+}
+
+/// The write that a node needs, if any. It holds only what must change, so a condition's
+/// `lastTransitionTime` moves only with its status. A pressure that someone set to True is theirs to keep.
+pub(crate) fn repair(node: &Object<Node>, now: Timestamp) -> Option<Intent> {
+    let (status, now) = (&node.status, format!("{now:.0}"));
+    let conditions = CONDITIONS.into_iter().filter_map(|(kind, healthy, reason)| {
+        let current = status.conditions.iter().find(|condition| condition.r#type == kind).map(|condition| &*condition.status);
+        (current != Some(healthy) && current != Some("True")).then(|| {
+            json!({"type": kind, "status": healthy, "reason": reason, "message": "simulated by kubebus", "lastHeartbeatTime": now, "lastTransitionTime": now})
+        })
+    });
+    let lacking = |own: &Resources, other: &Resources| -> Value {
+        let amounts = RESOURCES.into_iter().zip(own.each().into_iter().zip(other.each()));
+        amounts
+            .filter(|(_, (own, _))| own.is_none())
+            .map(|((name, default), (_, other))| (name, other.unwrap_or(default)))
+            .collect()
+    };
+    let info = [
+        &status.node_info.architecture,
+        &status.node_info.operating_system,
+        &status.node_info.kubelet_version,
+    ];
+    let parts: [(_, Value); 4] = [
+        ("conditions", conditions.collect()),
+        ("capacity", lacking(&status.capacity, &status.allocatable)),
+        ("allocatable", lacking(&status.allocatable, &status.capacity)),
+        (
+            "nodeInfo",
+            NODE_INFO
+                .into_iter()
+                .zip(info)
+                .filter(|(_, given)| given.is_empty())
+                .map(|(default, _)| default)
+                .collect(),
+        ),
+    ];
+    let needed = parts.into_iter().filter(|(_, part)| *part != json!([]) && *part != json!({}));
+    let mut patch: Map<_, _> = needed.map(|(name, part)| (name.into(), part)).collect();
+    if patch.is_empty() {
+        return None;
+    }
+    patch.insert("phase".into(), "Running".into());
+    Some(
+        node.patch_status(json!({"status": patch}))
+            .strategic()
+            .because("a simulated node is Ready while its Lease is held"),
+    )
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn repaired(status: Value) -> Value {
+        let node = Object::from_json(&json!({"status": status})).unwrap();
+        repair(&node, Timestamp::UNIX_EPOCH).map_or(Value::Null, |intent| intent.body["status"].clone())
+    }
+
+    #[test]
+    fn a_bare_node_is_repaired_by_one_write() {
+        let status = repaired(json!({}));
+        assert_eq!(status["conditions"][0]["status"], "True");
+        assert_eq!(status["allocatable"], json!({"cpu": "1k", "memory": "1Ti", "pods": "1M"}));
+        assert_eq!(repaired(status), Value::Null);
+    }
+
+    #[test]
+    fn given_capacity_is_kept() {
+        let status = repaired(
+            json!({"capacity": {"cpu": "4", "example.com/gpu": "2"}, "allocatable": {"pods": "10"}}),
+        );
+        assert_eq!(status["capacity"], json!({"memory": "1Ti", "pods": "10"}));
+        assert_eq!(status["allocatable"], json!({"cpu": "4", "memory": "1Ti"}));
+    }
+
+    #[test]
+    fn after_a_lapse_only_the_unknown_conditions_are_written() {
+        let mut status = repaired(json!({}));
+        for (index, value) in [(0, "Unknown"), (1, "Unknown"), (2, "True")] {
+            status["conditions"][index]["status"] = value.into();
+        }
+        let patch = repaired(status);
+        let written: Vec<_> =
+            patch["conditions"].as_array().unwrap().iter().map(|condition| &condition["type"]).collect();
+        assert_eq!(written, ["Ready", "MemoryPressure"]);
+        assert_eq!(patch.get("capacity"), None);
+    }
+}
