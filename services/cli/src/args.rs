@@ -42,6 +42,20 @@ pub enum Command {
         #[command(flatten)]
         process: Process,
     },
+    /// Return the pods of StatefulSet-like workloads to where they ran
+    PpsReconciler {
+        #[command(flatten)]
+        options: kubebus_pps_reconciler::Options,
+        #[command(flatten)]
+        process: Process,
+    },
+    /// Run the pods of simulated nodes
+    PodSimulator {
+        #[command(flatten)]
+        nodes: NodeSelection,
+        #[command(flatten)]
+        process: Process,
+    },
 }
 
 #[cfg(test)]

@@ -38,5 +38,11 @@ async fn run(command: Command) -> Result<ExitCode, Error> {
         Command::LeaseRenewer { options, nodes, process } => {
             serve("lease-renewer", process, |host| kubebus_lease_renewer::run(host, options, nodes)).await
         }
+        Command::PpsReconciler { options, process } => {
+            serve("pps-reconciler", process, |host| kubebus_pps_reconciler::run(host, options)).await
+        }
+        Command::PodSimulator { nodes, process } => {
+            serve("pod-simulator", process, |host| kubebus_pod_simulator::run(host, nodes)).await
+        }
     }
 }

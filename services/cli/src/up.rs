@@ -14,6 +14,8 @@ enum Service {
     Watcher,
     Writer,
     LeaseRenewer,
+    PpsReconciler,
+    PodSimulator,
 }
 
 #[derive(clap::Args)]
@@ -43,6 +45,8 @@ struct Services {
     nodes: NodeSelection,
     #[command(flatten)]
     lease_renewer: kubebus_lease_renewer::Options,
+    #[command(flatten)]
+    pps_reconciler: kubebus_pps_reconciler::Options,
 }
 
 impl Service {
@@ -61,6 +65,8 @@ impl Service {
             Self::Watcher => kubebus_watcher::run(host, with.watcher, with.kubernetes).await?,
             Self::Writer => kubebus_writer::run(host, with.writer, with.kubernetes).await?,
             Self::LeaseRenewer => kubebus_lease_renewer::run(host, with.lease_renewer, with.nodes).await?,
+            Self::PpsReconciler => kubebus_pps_reconciler::run(host, with.pps_reconciler).await?,
+            Self::PodSimulator => kubebus_pod_simulator::run(host, with.nodes).await?,
         }
         Ok(())
     }
