@@ -75,7 +75,8 @@ pub fn header<'a>(headers: Option<&'a HeaderMap>, name: &str) -> Option<&'a str>
     headers?.get(name).map(|value| value.as_str())
 }
 
-pub(crate) fn protocol_headers(traceparent: Option<&str>) -> HeaderMap {
+/// The headers that every message carries.
+pub fn protocol_headers(traceparent: Option<&str>) -> HeaderMap {
     let mut headers = HeaderMap::new();
     headers.insert(PROTOCOL, VERSION.to_string());
     if let Some(traceparent) = traceparent {

@@ -24,7 +24,7 @@ use std::time::Duration;
 use backon::{BackoffBuilder, ExponentialBuilder};
 pub use bucket::{Bucket, Entry};
 pub use claims::{Claim, Claims, Held};
-pub use connection::{Bus, Host, Role, header};
+pub use connection::{Bus, Host, Role, header, protocol_headers};
 pub use error::Error;
 pub use member::{Member, Standing};
 pub use options::{MemberOptions, Options};

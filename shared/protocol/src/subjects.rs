@@ -68,6 +68,11 @@ impl Subjects {
         self.scoped(format_args!("write.{worker}"))
     }
 
+    /// Where `asker` puts a question to every replica of `worker`. They subscribe with `*` for the asker.
+    pub fn survey(&self, asker: &str, worker: &Name) -> String {
+        self.scoped(format_args!("survey.{asker}.{worker}"))
+    }
+
     /// The prefix of every reply and delivery subject of `worker`, without a last dot.
     pub fn inbox(&self, worker: &Name) -> String {
         self.scoped(format_args!("inbox.{worker}"))

@@ -109,6 +109,11 @@ impl Queue {
         self.timers.retain(|(_, key)| self.entries.contains_key(key));
     }
 
+    /// Whether a key is running or must run. A timer does not count.
+    pub fn is_busy(&self, key: &Key) -> bool {
+        self.entries.get(key).is_some_and(|entry| entry.running || !entry.triggers.is_empty())
+    }
+
     pub fn next_timer(&self) -> Option<Instant> {
         self.timers.first().map(|(due, _)| *due)
     }
@@ -130,6 +135,17 @@ mod tests {
 
     fn pop(queue: &mut Queue, now: Instant) -> Option<String> {
         queue.pop(now).map(|(key, _)| key.to_string())
+    }
+
+    #[test]
+    fn a_key_is_busy_from_its_trigger_to_the_end_of_its_pass() {
+        let (mut queue, key, now) = (Queue::default(), Key::from("a"), Instant::now());
+        queue.push(key.clone(), Trigger::plain("x"));
+        assert!(queue.is_busy(&key));
+        queue.pop(now).unwrap();
+        assert!(queue.is_busy(&key));
+        queue.finish(&key, Some(now + SECOND));
+        assert!(!queue.is_busy(&key));
     }
 
     #[test]
