@@ -1,0 +1,62 @@
+//! Whether a mirror pod matches a manifest. The kubelet's hash plays no part.
+
+mod admission;
+mod diff;
+#[cfg(test)]
+mod tests;
+
+use serde_json::Value;
+
+pub(crate) use self::diff::{Difference, How};
+use crate::manifest::{Error, Manifest, comparable};
+
+/// How a mirror pod departs from a manifest.
+#[derive(Debug, Default)]
+pub(crate) struct Comparison {
+    pub different: Vec<Difference>,
+    /// Fields that only the mirror has, where no dry run says whether admission adds them.
+    pub unexplained: Vec<Difference>,
+    /// Labels and annotations that only the mirror has.
+    pub notes: Vec<Difference>,
+    /// Every departure, with no allowance for admission. A later manifest is held against these.
+    pub literal: Vec<Difference>,
+    /// Fields that the mirror has although our schema lacks them: the cluster is newer.
+    pub newer_fields: Vec<String>,
+}
+
+impl Comparison {
+    /// `admitted` is the server's answer to a dry run of the manifest.
+    pub fn of(manifest: &Manifest, admitted: Option<&Value>, mirror: &Value) -> Result<Self, Error> {
+        let (wanted, _) = comparable(&manifest.pod)?;
+        let (mut mirror, newer_fields) = comparable(mirror)?;
+        let mut comparison =
+            Self { literal: diff::diff(&wanted, &wanted, &mirror), newer_fields, ..Self::default() };
+        admission::undo(&mut mirror, &wanted);
+        let mut admitted = admitted.map(comparable).transpose()?.map(|(pod, _)| pod);
+        if let Some(admitted) = &mut admitted {
+            admission::undo(admitted, &wanted);
+        }
+        for difference in diff::diff(&wanted, admitted.as_ref().unwrap_or(&wanted), &mirror) {
+            let list = match difference.how {
+                How::OnlyInMirror if difference.path.starts_with("metadata.") => &mut comparison.notes,
+                How::OnlyInMirror if admitted.is_none() && !is_command(&difference.path) => {
+                    &mut comparison.unexplained
+                }
+                _ => &mut comparison.different,
+            };
+            list.push(difference);
+        }
+        Ok(comparison)
+    }
+
+    /// Less is a closer match.
+    pub fn distance(&self) -> [usize; 3] {
+        [self.different.len(), self.unexplained.len(), self.notes.len()]
+    }
+}
+
+/// Whether a path is a `command` or `args`, or an item of one.
+fn is_command(path: &str) -> bool {
+    let field = path.rsplit('.').next().unwrap_or_default();
+    matches!(field.split('[').next(), Some("command" | "args"))
+}

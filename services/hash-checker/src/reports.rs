@@ -1,0 +1,66 @@
+//! The latest findings of the nodes that this replica owns, for `check` and for metrics.
+
+use std::{
+    collections::HashMap,
+    sync::{Arc, LazyLock, Weak},
+};
+
+use kubebus_runtime::metrics::{self, KeyValue, UpDownCounter};
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+
+use crate::{Finding, Kind};
+
+static ALARMS: LazyLock<UpDownCounter<i64>> = LazyLock::new(|| {
+    metrics::level("kubebus.mirror.findings", "Findings about static pods that have lasted")
+});
+
+/// What the last pass found on one node.
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+#[serde(default)]
+pub(crate) struct Report {
+    /// Whether any directory is published for the node.
+    pub covered: bool,
+    /// Whether the findings are about to change.
+    pub provisional: bool,
+    pub findings: Vec<Finding>,
+}
+
+/// Keeps a report, and its part of the metrics, for as long as the key's memory holds it. So both go at
+/// a handover.
+pub(crate) struct Posted {
+    report: Report,
+    alarms: Vec<Kind>,
+}
+
+impl Posted {
+    fn count(&self, change: i64) {
+        self.alarms.iter().for_each(|kind| ALARMS.add(change, &[KeyValue::new("finding", kind.as_str())]));
+    }
+}
+
+impl Drop for Posted {
+    fn drop(&mut self) {
+        self.count(-1);
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Reports(Mutex<HashMap<String, Weak<Posted>>>);
+
+impl Reports {
+    pub fn post(&self, node: &str, report: Report, alarms: Vec<Kind>) -> Arc<Posted> {
+        let posted = Arc::new(Posted { report, alarms });
+        posted.count(1);
+        let mut reports = self.0.lock();
+        if reports.len() == reports.capacity() {
+            reports.retain(|_, posted| posted.strong_count() > 0);
+        }
+        reports.insert(node.into(), Arc::downgrade(&posted));
+        posted
+    }
+
+    pub fn get(&self, node: &str) -> Option<Report> {
+        Some(self.0.lock().get(node)?.upgrade()?.report.clone())
+    }
+}

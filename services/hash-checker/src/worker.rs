@@ -1,0 +1,299 @@
+//! One replica of the worker: feeds in, [`decide`], intents out. A key is a node's name.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::{Arc, LazyLock},
+    time::{Duration, Instant},
+};
+
+use kubebus_runtime::{
+    Code, Context, Error, Feed, Halt, Handle, Host, Intent, Key, NodeSelection, Object, Plan, Reconcile,
+    Refusal, Store, Worker,
+    metrics::{self, Counter, KeyValue},
+};
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use crate::{
+    Finding, Kind, NAME,
+    check::{self, Page, Question},
+    decide::{Action, Admitted, Call, Decision, Memory, Purpose, Seen, Settings, View, decide},
+    mirror::{Pod, annotation},
+    published::{Scope, follow::Follower},
+    reports::{Posted, Report, Reports},
+};
+
+/// Calls in one pass, so that a large directory does not hold a key past its time.
+const MAX_CALLS: usize = 32;
+
+static DRY_RUNS: LazyLock<Counter<u64>> =
+    LazyLock::new(|| metrics::counter("kubebus.mirror.dry_runs", "Dry runs of mirror pods"));
+static WRITES: LazyLock<Counter<u64>> = LazyLock::new(|| {
+    metrics::counter("kubebus.mirror.writes", "Writes of mirror pods on simulated nodes, by verb")
+});
+
+/// The flags of `kubebus hash-checker`.
+#[derive(Clone, Debug, clap::Args)]
+#[command(next_help_heading = "Mirror pods")]
+#[group(id = "hash-checker")]
+#[non_exhaustive]
+pub struct Options {
+    /// Audit without the API server's dry run, which needs the right to create pods
+    #[arg(long, env = "KUBEBUS_NO_DRY_RUN")]
+    pub no_dry_run: bool,
+    /// How long a finding must last, beyond the pod's grace period, to become an Event and a metric
+    #[arg(long, env = "KUBEBUS_SETTLE_TIME", default_value = "2m", value_parser = settle_time, value_name = "DURATION")]
+    pub settle_time: Duration,
+}
+
+fn settle_time(text: &str) -> Result<Duration, String> {
+    let time = humantime::parse_duration(text).map_err(|error| format!("{error}; write it as 90s or 2m"))?;
+    if time <= Duration::from_secs(86_400) { Ok(time) } else { Err("it must be at most 24h".into()) }
+}
+
+#[derive(Deserialize, PartialEq)]
+struct Node {
+    metadata: NodeMetadata,
+}
+
+#[derive(Default, Deserialize, PartialEq)]
+#[serde(default)]
+struct NodeMetadata {
+    labels: BTreeMap<String, String>,
+    annotations: BTreeMap<String, String>,
+}
+
+/// The objects of one pass.
+struct Objects {
+    node: Option<Arc<Object<Node>>>,
+    pods: BTreeMap<String, Arc<Object<Pod>>>,
+}
+
+struct Checker {
+    settings: Settings,
+    simulated: NodeSelection,
+    nodes: Store<Node>,
+    pods: Store<Pod>,
+    manifests: Follower,
+    reports: Reports,
+    handle: Handle,
+}
+
+/// Runs one replica until the host shuts down. It manages the `simulated` nodes and audits the rest.
+pub async fn run(host: Host, options: Options, simulated: NodeSelection) -> Result<(), Error> {
+    let mut worker = Worker::new(NAME, env!("CARGO_PKG_VERSION"));
+    let checker = Arc::new(Checker {
+        settings: Settings { dry_run: !options.no_dry_run, settle: options.settle_time },
+        nodes: worker.feed::<Node>(simulated.feed()).keys(|node| [node.key()]).build(),
+        pods: worker
+            .feed::<Pod>(Feed::new("v1", "Pod"))
+            .index("node", |pod| pod.0.as_ref().map(|mirror| mirror.node.clone()))
+            .build(),
+        simulated,
+        manifests: Follower::new(),
+        reports: Reports::default(),
+        handle: worker.handle(),
+    });
+    let follow = async {
+        let bus = checker.handle.bus().await;
+        checker.manifests.run(&bus, |scope, remains| checker.wake(scope, remains)).await
+    };
+    tokio::select! {
+        ended = worker.run_with(host, Driver(checker.clone())) => ended,
+        never = follow => match never {},
+        never = checker.handle.answer_surveys(|question| checker.answer(question)) => match never {},
+    }
+}
+
+impl Checker {
+    fn wake(&self, scope: &Scope, remains: bool) {
+        match scope {
+            Scope::Node(node) if remains => self.handle.hold(node.as_str().into()),
+            Scope::Node(node) => self.handle.release(node.as_str().into()),
+            // Nodes that are not loaded yet run when they are.
+            Scope::Selector(_) => {
+                self.nodes.last_known().all().iter().flatten().for_each(|node| self.handle.wake(node.key()))
+            }
+        }
+    }
+
+    /// Lists every node in question, with the report of each that is this replica's and up to date.
+    fn answer(&self, question: Question) -> Vec<Page> {
+        let names = match self.node_names(question.node) {
+            Ok(names) => names,
+            Err(cause) => return vec![Page::unable(cause)],
+        };
+        check::paginate(names.into_iter().map(|name| {
+            let report =
+                self.handle.is_idle(&name.as_str().into()).then(|| self.reports.get(&name)).flatten();
+            (name, report)
+        }))
+    }
+
+    fn node_names(&self, only: Option<String>) -> Result<BTreeSet<String>, String> {
+        self.manifests.gap().map_or(Ok(()), Err)?;
+        self.pods.served().map_err(|unknown| unknown.to_string())?;
+        let nodes = self.nodes.all().map_err(|unknown| unknown.to_string())?;
+        let catalog = self.manifests.catalog();
+        let named = catalog
+            .scopes()
+            .filter_map(|scope| if let Scope::Node(node) = scope { Some(node) } else { None });
+        let names = nodes.iter().map(|node| &node.name).chain(named);
+        Ok(names.filter(|name| only.as_ref().is_none_or(|only| only == *name)).cloned().collect())
+    }
+
+    fn read(&self, cx: &Context) -> Result<Objects, kubebus_runtime::Unknown> {
+        let pods = cx.list(&self.pods, "node", cx.key())?.into_iter().map(|pod| (pod.key().to_string(), pod));
+        Ok(Objects { node: cx.get(&self.nodes, cx.key())?, pods: pods.collect() })
+    }
+
+    fn view<'a>(&self, key: &'a Key, objects: &'a Objects) -> View<'a> {
+        let (name, catalog) = (key.as_str(), self.manifests.catalog());
+        let metadata = objects.node.as_ref().map(|node| &node.metadata);
+        let seen = |pod: &'a Object<Pod>| Some(Seen { uid: &pod.uid, mirror: pod.0.as_deref()? });
+        View {
+            node: name,
+            node_uid: objects.node.as_ref().map(|node| node.uid.as_str()),
+            simulated: metadata
+                .is_some_and(|node| self.simulated.selects(name, &node.labels, &node.annotations)),
+            covering: catalog.covering(name, metadata.map(|node| &node.labels)),
+            excluding: metadata.map(|node| catalog.excluding(&node.labels)).unwrap_or_default(),
+            mirrors: objects.pods.iter().filter_map(|(key, pod)| Some((key.clone(), seen(pod)?))).collect(),
+        }
+    }
+}
+
+struct Driver(Arc<Checker>);
+
+#[derive(Default)]
+struct Remembered {
+    memory: Memory,
+    posted: Option<Arc<Posted>>,
+}
+
+impl Reconcile for Driver {
+    type Memory = Remembered;
+
+    async fn reconcile(&self, cx: &Context, kept: &mut Remembered) -> Result<Plan, Halt> {
+        let (checker, node) = (&self.0, cx.key().as_str());
+        let objects = checker.read(cx).inspect_err(|unknown| {
+            let findings = vec![Finding::new(node, "", "", Kind::CannotTell, unknown)];
+            kept.posted = Some(checker.reports.post(
+                node,
+                Report { covered: true, provisional: true, findings },
+                Vec::new(),
+            ));
+        })?;
+        let view = checker.view(cx.key(), &objects);
+        let Decision { actions, findings, alarms, events, provisional, again_at } =
+            decide(&view, checker.settings, &mut kept.memory, Instant::now());
+        let mut report = Report { covered: !view.covering.is_empty(), provisional, findings };
+        let alarms = Vec::from_iter(alarms.iter().map(|alarm| alarm.finding));
+        kept.posted = Some(checker.reports.post(node, report.clone(), alarms.clone()));
+
+        if actions.iter().any(|action| matches!(action, Action::Delete { .. })) {
+            confirm(cx, objects.node.as_deref())?;
+        }
+        let mut plan = Plan::none();
+        if let Some(at) = again_at {
+            plan = plan.again_in(at.saturating_duration_since(Instant::now()));
+        }
+        if !actions.is_empty() || events.len() > MAX_CALLS {
+            plan = plan.again_in(Duration::ZERO);
+        }
+        // One pod that cannot be written holds up no other.
+        let mut outcome = Ok(());
+        for action in actions.into_iter().take(MAX_CALLS) {
+            outcome = outcome.and(act(cx, action, &objects, &mut kept.memory).await);
+            if let Err(refusal @ Refusal { code: Code::Timeout | Code::Busy | Code::Deposed, .. }) = outcome {
+                return Err(refusal.into());
+            }
+        }
+        if let Some(refusal) = outcome.as_ref().err().filter(|refusal| !refusal.code.is_stale_read()) {
+            report.findings.push(Finding::new(
+                node,
+                "",
+                "",
+                Kind::CannotTell,
+                format!("a write failed: {refusal}"),
+            ));
+            kept.posted = Some(checker.reports.post(node, report, alarms));
+        }
+        for alarm in events.iter().take(MAX_CALLS) {
+            announce(cx, alarm, &objects).await?;
+            kept.memory.announced(alarm);
+        }
+        Ok(outcome.map(|()| plan)?)
+    }
+}
+
+/// A pod is deleted because its node is simulated, and perhaps because of the node's labels. The Node feed
+/// may be behind on both.
+fn confirm(cx: &Context, cached: Option<&Object<Node>>) -> Result<(), Halt> {
+    let Some(cached) = cached else { return Ok(()) };
+    match cx.fresh::<Node>(cached.target())? {
+        Some(fresh) if fresh.uid == cached.uid && fresh.data == cached.data => Ok(()),
+        _ => Err(Refusal::new(Code::Conflict, "the node has changed since it was cached").into()),
+    }
+}
+
+async fn act(cx: &Context, action: Action, objects: &Objects, memory: &mut Memory) -> Result<(), Refusal> {
+    let intent = match action {
+        Action::Call { call, pod, reason } => {
+            return ask(cx, call, Intent::create(pod).because(reason), memory).await;
+        }
+        Action::Delete { pod, reason } => {
+            objects.pods.get(&pod).map(|pod| pod.delete().grace_seconds(0).because(reason))
+        }
+        Action::Rescope { pod, scope } => objects.pods.get(&pod).map(|pod| {
+            let reason = format!("its manifest is now published for {scope}");
+            pod.patch(json!({"metadata": {"annotations": {annotation::SCOPE: scope}}})).because(reason)
+        }),
+    };
+    let Some(intent) = intent else { return Ok(()) };
+    let verb = intent.verb.as_str();
+    cx.send(intent).await.map(|_| WRITES.add(1, &[KeyValue::new("verb", verb)]))
+}
+
+/// Sends a create or its dry run, and remembers the answer.
+async fn ask(cx: &Context, call: Call, create: Intent, memory: &mut Memory) -> Result<(), Refusal> {
+    let real = call.purpose == Purpose::Create;
+    match cx.send(if real { create } else { create.dry_run() }).await {
+        Ok(done) => {
+            if real {
+                WRITES.add(1, &[KeyValue::new("verb", "create")])
+            } else {
+                DRY_RUNS.add(1, &[])
+            }
+            let admitted = Admitted { pod: done.object.unwrap_or(Value::Null), warnings: done.warnings };
+            memory.record(call, Ok(Arc::new(admitted)), Instant::now());
+        }
+        Err(refusal) if refusal.code == Code::Unavailable => {
+            memory.record_outage(call, refusal.message, Instant::now())
+        }
+        Err(refusal) if refusal.code.is_transient() => return Err(refusal),
+        Err(refusal) => memory.record(call, Err(refusal.message), Instant::now()),
+    }
+    Ok(())
+}
+
+/// Records an alarm as an Event about the mirror pod, or else about the node.
+async fn announce(cx: &Context, alarm: &Finding, objects: &Objects) -> Result<(), Refusal> {
+    let reason = alarm.finding.event_reason();
+    let message = if alarm.file.is_empty() {
+        alarm.detail.clone()
+    } else {
+        format!("{}: {}", alarm.file, alarm.detail)
+    };
+    tracing::warn!(node = alarm.node, pod = alarm.pod, finding = alarm.finding.as_str(), "{message}");
+    let on_pod = objects.pods.get(&alarm.pod).map(|pod| pod.warning(reason, &message));
+    let Some(event) = on_pod.or_else(|| Some(objects.node.as_ref()?.warning(reason, &message))) else {
+        return Ok(());
+    };
+    match cx.send(event).await {
+        Err(refusal) if refusal.code.is_transient() => return Err(refusal),
+        Err(refusal) => tracing::warn!(node = alarm.node, "cannot record an Event: {refusal}"),
+        Ok(_) => {}
+    }
+    Ok(())
+}
