@@ -26,6 +26,8 @@ pub struct Bucket {
     prefix: String,
     timeout: Duration,
     expiry: Option<Duration>,
+    /// Set for a section, whose bucket only that owner makes.
+    section_of: Option<String>,
 }
 
 impl Bucket {
@@ -39,9 +41,16 @@ impl Bucket {
         Self::named(bus, &bus.subjects().cluster_bucket())
     }
 
+    /// The keys under `<section>.` in the bucket of `owner`, as a bucket of their own. NATS permissions
+    /// can open a section to others, and keep the rest closed.
+    pub fn section(bus: &Bus, owner: &str, section: &str) -> Result<Self, Error> {
+        let whole = Self::of(bus, &owner.parse().map_err(|error| Error::Config(format!("{error}")))?);
+        Ok(Self { prefix: format!("{}{section}.", whole.prefix), section_of: Some(owner.into()), ..whole })
+    }
+
     fn named(bus: &Bus, name: &str) -> Self {
         let (stream, prefix) = (format!("KV_{name}"), format!("$KV.{name}."));
-        Self { bus: bus.clone(), stream, prefix, timeout: TIMEOUT, expiry: None }
+        Self { bus: bus.clone(), stream, prefix, timeout: TIMEOUT, expiry: None, section_of: None }
     }
 
     /// The same bucket, with another deadline for its writes.
@@ -56,6 +65,9 @@ impl Bucket {
 
     /// Makes the bucket exist. A worker asks the writer, and so can have only its own made.
     pub async fn ensure(&self) -> Result<(), Error> {
+        if let Some(owner) = &self.section_of {
+            return Err(Error::Client(format!("{owner} has no bucket yet; start `kubebus {owner}`")));
+        }
         if self.bus.role() == Role::Core {
             let settings = json!({"max_msgs_per_subject": 1, "discard": "new", "allow_msg_ttl": true});
             return self.bus.ensure_stream(&self.stream, &format!("{}>", self.prefix), settings).await;

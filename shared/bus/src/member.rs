@@ -61,6 +61,8 @@ pub struct Member {
 
 struct Shared {
     bucket: Bucket,
+    /// What its key begins with.
+    prefix: String,
     timeout: Duration,
     entry: Mutex<MemberEntry>,
     standing: watch::Sender<Standing>,
@@ -72,13 +74,39 @@ struct Shared {
 impl Member {
     /// Joins in the background. A `cold` member gets no claims while a warm one exists.
     pub fn join(bus: &Bus, options: MemberOptions, version: &str, cold: bool, health: &Health) -> Self {
-        let timeout = options.member_timeout;
         let mut entry = MemberEntry::default();
-        entry.timeout_ms = u64::try_from(timeout.as_millis()).unwrap_or(u64::MAX);
         (entry.version, entry.cold) = (version.into(), cold);
+        let check = health.check(format!("{}: member", bus.identity()));
+        Self::start(Bucket::of(bus, bus.identity()), MEMBER_PREFIX.into(), options, entry, check)
+    }
+
+    /// Joins a bucket that others share, under the key `member.<group>.<id>`, so that NATS permissions
+    /// can confine each group to its own entries. `group` is one subject token.
+    pub fn join_group(
+        bucket: Bucket,
+        group: &str,
+        options: MemberOptions,
+        details: BTreeMap<String, String>,
+        check: Check,
+    ) -> Self {
+        let mut entry = MemberEntry::default();
+        entry.details = details;
+        Self::start(bucket, format!("{MEMBER_PREFIX}{group}."), options, entry, check)
+    }
+
+    fn start(
+        bucket: Bucket,
+        prefix: String,
+        options: MemberOptions,
+        mut entry: MemberEntry,
+        check: Check,
+    ) -> Self {
+        let timeout = options.member_timeout;
+        entry.timeout_ms = u64::try_from(timeout.as_millis()).unwrap_or(u64::MAX);
         let shared = Arc::new(Shared {
-            // Short enough for a second attempt before the deadline.
-            bucket: Bucket::of(bus, bus.identity()).within(timeout * 2 / 5),
+            // Short enough for a second attempt before the deadline, and for one soon after a NATS election.
+            bucket: bucket.within((timeout * 2 / 5).min(Duration::from_secs(2))),
+            prefix,
             timeout,
             entry: Mutex::new(entry),
             standing: watch::Sender::new(Standing::new(false)),
@@ -86,7 +114,7 @@ impl Member {
             leaving: CancellationToken::new(),
             left: CancellationToken::new(),
         });
-        let task = tokio::spawn(shared.clone().run(health.check(format!("{}: member", bus.identity()))));
+        let task = tokio::spawn(shared.clone().run(check));
         Self { shared, _task: Arc::new(AbortOnDropHandle::new(task)) }
     }
 
@@ -196,7 +224,7 @@ impl Shared {
     }
 
     fn key(&self) -> String {
-        format!("{MEMBER_PREFIX}{}", self.standing.borrow().id)
+        format!("{}{}", self.prefix, self.standing.borrow().id)
     }
 
     async fn run(self: Arc<Self>, check: Check) {
@@ -204,14 +232,16 @@ impl Shared {
         let renewing = async {
             loop {
                 let began = Instant::now();
-                match self.renew(&mut revision).await {
+                let renewed = self.renew(&mut revision).await;
+                let longest = Duration::from_millis(if renewed.is_ok() { 3000 } else { 500 });
+                match renewed {
                     Ok(()) => check.pass(),
                     Err(_) if self.standing.borrow().is_acting() => {}
                     // Services start in any order, so a short wait for the writer is normal.
                     Err(error) if self.standing.borrow().sent.elapsed() < self.timeout => check.wait(error),
                     Err(error) => check.fail(format_args!("paused: {error}")),
                 }
-                let next = began + (self.timeout / 5).min(Duration::from_secs(3));
+                let next = began + (self.timeout / 5).min(longest);
                 _ = tokio::time::timeout_at(next, self.renew_now.notified()).await;
             }
         };

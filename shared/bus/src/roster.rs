@@ -33,7 +33,7 @@ pub struct View {
     pub synced: bool,
     /// Counts the times that the bucket was read from its beginning.
     pub loads: u64,
-    /// Members by id.
+    /// Members by id; those of a group by `<group>.<id>`.
     pub members: BTreeMap<String, Seen<MemberEntry>>,
     /// Claims by name.
     pub claims: BTreeMap<String, Seen<ClaimEntry>>,
@@ -136,7 +136,7 @@ impl Roster {
 }
 
 async fn read(bucket: &Bucket, publish: &watch::Sender<View>) -> Result<std::convert::Infallible, Error> {
-    let mut tail = bucket.tail(&[&format!("{MEMBER_PREFIX}*"), &format!("{CLAIM_PREFIX}*")]).await?;
+    let mut tail = bucket.tail(&[&format!("{MEMBER_PREFIX}>"), &format!("{CLAIM_PREFIX}*")]).await?;
     let mut loaded = View { synced: true, loads: publish.borrow().loads + 1, ..View::default() };
     while !tail.is_caught_up() {
         if let Some(delivery) = tail.next().await? {

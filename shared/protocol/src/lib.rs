@@ -10,6 +10,7 @@ pub mod header;
 pub mod intent;
 pub mod member;
 pub mod names;
+pub mod pool;
 pub mod reply;
 pub mod selector;
 pub mod shard;

@@ -14,16 +14,19 @@
 //! The runtime keeps the caches warm, shards keys over replicas, notes what each pass reads and runs the
 //! key again when any of that changes, sends the plan's intents, and retries with backoff.
 
+mod candidate;
 mod client;
 mod context;
 mod dispatch;
 mod engine;
 mod feed_set;
+mod followed;
 mod key;
 mod nodes;
 mod object;
 mod pass;
 mod plan;
+mod pools;
 mod process;
 mod queue;
 mod readers;
@@ -31,19 +34,23 @@ mod store;
 mod survey;
 mod sync;
 mod table;
+mod tenure;
 mod worker;
 mod written;
 
+pub use candidate::{Candidate, Leadership};
 pub use client::Writer;
 pub use context::Context;
 pub use engine::Handle;
 pub use feed_set::FeedSet;
+pub use followed::Followed;
 pub use key::Key;
 pub use kubebus_bus::{self as bus, Host};
 pub use kubebus_protocol::{
     self as protocol,
     feed::{Feed, FeedState},
     intent::{Intent, Target, Verb},
+    pool::Pool,
     reply::{Code, Done, Refusal},
     selector::Selector,
 };
@@ -51,8 +58,11 @@ pub use kubebus_telemetry::{self as telemetry, metrics};
 pub use nodes::NodeSelection;
 pub use object::{Metadata, Object, Owner};
 pub use plan::{Halt, Plan};
+pub use pools::{PoolStatus, pools};
 pub use process::Process;
 pub use store::{Store, Unknown};
 pub use survey::Survey;
 pub use sync::Data;
+#[doc(hidden)]
+pub use tenure::{Phase, Tenure};
 pub use worker::{Declaration, Error, Reconcile, Worker};
