@@ -1,0 +1,89 @@
+//! `status.workers` and `status.controlPlane`. `None` leaves a block as it is.
+
+use super::{Inputs, Lookup, versions};
+use crate::objects::{Counters, Machine, Status, VersionCount};
+
+pub(super) fn workers(inputs: &Inputs) -> Option<Counters> {
+    let all = inputs.descendants.as_ref()?;
+    // The other sets and Machines are already in the counters of their owners.
+    let sets = all.sets.iter().copied().filter(|set| set.stand_alone).collect();
+    let machines = all.machines.iter().copied().filter(|machine| machine.stand_alone && machine.is_worker());
+    let mut parts = Vec::new();
+    for mut groups in [all.pools.clone(), all.deployments.clone(), sets] {
+        // Versions that cannot be compared keep the order in which they are met.
+        groups.sort_by_key(|group| &group.name);
+        parts.extend(groups.iter().map(|group| group.counters.clone()));
+    }
+    parts.push(of_machines(machines));
+    Some(limited(sum(parts)))
+}
+
+pub(super) fn control_plane(inputs: &Inputs) -> Option<Counters> {
+    let cluster = inputs.cluster;
+    if cluster.control_plane_ref.is_none() && !cluster.has_topology() {
+        let machines = inputs.descendants.as_ref()?.machines.iter().copied();
+        return Some(limited(of_machines(machines.filter(|machine| machine.in_control_plane))));
+    }
+    match inputs.control_plane {
+        Lookup::Found(object, contract) if inputs.beside_upstream => {
+            Some(limited(keep_unreported(object.counters(contract), &cluster.control_plane)))
+        }
+        Lookup::Found(object, contract) => Some(limited(object.counters(contract))),
+        Lookup::Missing | Lookup::NotInstalled | Lookup::NoContract => Some(Counters::default()),
+        Lookup::Forbidden => None,
+    }
+}
+
+/// Upstream keeps the last value of a counter that the control plane stops reporting.
+fn keep_unreported(new: Counters, old: &Counters) -> Counters {
+    Counters {
+        desired: new.desired.or(old.desired),
+        replicas: new.replicas.or(old.replicas),
+        ready: new.ready.or(old.ready),
+        available: new.available.or(old.available),
+        up_to_date: new.up_to_date.or(old.up_to_date),
+        versions: new.versions,
+    }
+}
+
+fn of_machines<'a>(machines: impl Iterator<Item = &'a Machine>) -> Counters {
+    let mut machines: Vec<_> = machines.collect();
+    machines.sort_by_key(|machine| (machine.created, &machine.name));
+    sum(machines.into_iter().map(|machine| {
+        let one_if = |name| machine.conditions.is(name, Status::True).then_some(1);
+        Counters {
+            desired: Some(1),
+            replicas: Some(1),
+            ready: one_if("Ready"),
+            available: one_if("Available"),
+            up_to_date: one_if("UpToDate"),
+            versions: machine
+                .version
+                .iter()
+                .map(|version| VersionCount { version: version.clone(), replicas: 1 })
+                .collect(),
+        }
+    }))
+}
+
+fn sum(parts: impl IntoIterator<Item = Counters>) -> Counters {
+    let add = |total: &mut Option<i32>, part: Option<i32>| {
+        if let Some(part) = part {
+            *total = Some(total.unwrap_or(0).saturating_add(part));
+        }
+    };
+    let mut total = Counters::default();
+    for part in parts {
+        add(&mut total.desired, part.desired);
+        add(&mut total.replicas, part.replicas);
+        add(&mut total.ready, part.ready);
+        add(&mut total.available, part.available);
+        add(&mut total.up_to_date, part.up_to_date);
+        total.versions.extend(part.versions);
+    }
+    Counters { versions: versions::sum(total.versions), ..total }
+}
+
+fn limited(counters: Counters) -> Counters {
+    Counters { versions: versions::limited(counters.versions), ..counters }
+}

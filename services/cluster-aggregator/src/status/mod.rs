@@ -1,0 +1,118 @@
+//! Decides a Cluster's status: objects and the time in, one merge patch out. Start at [`decide`].
+//!
+//! "Upstream" is Cluster API's own Cluster controller. Where it also runs, any difference from its output,
+//! even one byte of a message, is a write fight without end. So the wording here is upstream's, and each
+//! deliberate difference gives way when [`Inputs::beside_upstream`] is set.
+
+mod available;
+mod control_plane;
+mod counters;
+mod merge;
+mod message;
+mod patch;
+mod rollups;
+#[cfg(test)]
+mod tests;
+mod versions;
+
+use std::time::Duration;
+
+use jiff::Timestamp;
+
+use crate::contract::Contract;
+use crate::objects::{Cluster, ClusterClass, Condition, ControlPlane, Machine, MachineGroup, Status};
+pub(crate) use patch::Patch;
+
+/// The objects that carry a Cluster's label, in any order.
+#[derive(Debug, Default)]
+pub(crate) struct Descendants<'a> {
+    pub deployments: Vec<&'a MachineGroup>,
+    pub pools: Vec<&'a MachineGroup>,
+    pub sets: Vec<&'a MachineGroup>,
+    pub machines: Vec<&'a Machine>,
+}
+
+/// What a Cluster's `controlPlaneRef` leads to.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Lookup<'a> {
+    Found(&'a ControlPlane, Contract),
+    /// There is no such object, or no reference.
+    Missing,
+    /// Its kind has no CRD, so it has no objects.
+    NotInstalled,
+    /// Its CRD names no contract, so there is no telling how to read it.
+    NoContract,
+    /// It may not be read. It may well be healthy.
+    Forbidden,
+}
+
+impl Lookup<'_> {
+    fn is_unreadable(self) -> bool {
+        matches!(self, Self::NoContract | Self::Forbidden)
+    }
+}
+
+/// Everything that a Cluster's status depends on.
+#[derive(Debug)]
+pub(crate) struct Inputs<'a> {
+    pub cluster: &'a Cluster,
+    /// `None` if one of their kinds may not be read.
+    pub descendants: Option<Descendants<'a>>,
+    pub control_plane: Lookup<'a>,
+    /// `None` if the Cluster names no class, or one that cannot be had.
+    pub class: Option<&'a ClusterClass>,
+    /// Whether upstream writes this Cluster's status too.
+    pub beside_upstream: bool,
+    pub now: Timestamp,
+}
+
+/// What to do about one Cluster.
+#[derive(Debug, Default, PartialEq)]
+pub(crate) struct Decision {
+    /// `None` if the status is already right.
+    pub patch: Option<Patch>,
+    /// Conditions that do not fit, because those of others fill the list.
+    pub crowded_out: Vec<&'static str>,
+    /// When the status changes by the passing of time alone.
+    pub again_in: Option<Duration>,
+}
+
+/// The conditions that were computed, by type. A type that is not among them is left as it is.
+type Derived = Vec<(&'static str, Condition)>;
+
+pub(crate) fn decide(inputs: &Inputs) -> Decision {
+    if inputs.cluster.paused || (inputs.beside_upstream && upstream_would_disagree(inputs)) {
+        return Decision::default();
+    }
+    let mut derived = rollups::conditions(inputs);
+    derived.extend(control_plane::available(inputs).map(|condition| ("ControlPlaneAvailable", condition)));
+    derived
+        .extend(control_plane::initialized(inputs).map(|condition| ("ControlPlaneInitialized", condition)));
+    // `Available` quotes the others as they will be stored, so they are made to fit first.
+    for (_, condition) in &mut derived {
+        patch::fit(condition, inputs.beside_upstream);
+    }
+    if let Some(mut condition) = available::available(inputs, &derived) {
+        patch::fit(&mut condition, inputs.beside_upstream);
+        derived.push(("Available", condition));
+    }
+    let (patch, crowded_out) =
+        patch::build(inputs, counters::workers(inputs), counters::control_plane(inputs), derived);
+    Decision { patch, crowded_out, again_in: rollups::grace_left(inputs) }
+}
+
+/// Whether upstream sees this Cluster so differently that the whole status is best left to it.
+fn upstream_would_disagree(inputs: &Inputs) -> bool {
+    let cluster = inputs.cluster;
+    // Upstream reads nothing below a topology until both references are set.
+    let has_references = cluster.control_plane_ref.is_some() && cluster.has_infrastructure_ref;
+    let waits_for_topology = cluster.has_topology() && !has_references && !cluster.deleting;
+    // It can read what is forbidden to us, and it counts a missing CRD as an error.
+    waits_for_topology
+        || inputs.descendants.is_none()
+        || matches!(inputs.control_plane, Lookup::Forbidden | Lookup::NotInstalled)
+}
+
+fn internal_error() -> Condition {
+    Condition::new(Status::Unknown, "InternalError", "Please check controller logs for errors")
+}
