@@ -1,9 +1,52 @@
 //! Keeps the status of Cluster API Clusters in step with everything below them.
-#![allow(dead_code)]
+//!
+//! ```text
+//! MachineDeployments, MachinePools, MachineSets, Machines --label--> Cluster <--reference-- ClusterClass,
+//!                                                                              control plane of any kind
+//! ```
+//!
+//! A key is a Cluster. `feeds` gathers its inputs, and `status` decides in a pure function. Start at [`run`].
 
 mod contract;
 mod crds;
+mod feeds;
 mod objects;
 mod status;
 
+use kubebus_runtime::{Host, Worker};
+
 pub use crds::crds;
+use feeds::Feeds;
+
+/// The flags of `kubebus cluster-aggregator`.
+#[derive(Clone, Debug, Default, clap::Args)]
+#[group(id = "cluster-aggregator")]
+#[non_exhaustive]
+pub struct Options {
+    /// Whether Cluster API's own controller writes Cluster status too. Where it does, its mistakes are left
+    /// uncorrected, or the two would overwrite each other for ever
+    #[arg(long, env = "KUBEBUS_CLUSTER_API_CONTROLLER", value_enum, value_name = "WHETHER", default_value_t)]
+    cluster_api_controller: Upstream,
+}
+
+#[derive(Clone, Copy, Debug, Default, clap::ValueEnum)]
+enum Upstream {
+    /// It does for each Cluster that carries its finalizer
+    #[default]
+    Auto,
+    /// It does for every Cluster
+    Present,
+    /// It does for none
+    Absent,
+}
+
+/// Runs one replica until the host shuts down.
+pub async fn run(host: Host, options: Options) -> Result<(), kubebus_runtime::Error> {
+    let mut worker = Worker::new("cluster-aggregator", env!("CARGO_PKG_VERSION"));
+    let feeds = Feeds::declare(&mut worker);
+    let idleness = feeds.report_idleness();
+    tokio::select! {
+        ended = worker.run(host, move |cx| feeds.plan(cx, options.cluster_api_controller)) => ended,
+        () = idleness => Ok(()),
+    }
+}

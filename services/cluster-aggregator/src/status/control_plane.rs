@@ -13,7 +13,7 @@ pub(super) fn available(inputs: &Inputs) -> Option<Condition> {
     let kind = &reference.kind;
     match inputs.control_plane {
         Lookup::Found(object, contract) => reported(inputs, kind, object, contract),
-        Lookup::NoContract | Lookup::Forbidden => Some(internal_error()),
+        Lookup::NoContract | Lookup::Refused => Some(internal_error()),
         Lookup::Missing | Lookup::NotInstalled if cluster.initialized => {
             let when = if cluster.deleting { "" } else { " while the cluster still exists" };
             Some(Condition::new(Status::False, "ObjectDeleted", format!("{kind} has been deleted{when}")))
@@ -68,7 +68,7 @@ pub(super) fn initialized(inputs: &Inputs) -> Option<Condition> {
         }
         // Upstream tells missing from unreadable by the infrastructure object, which we do not read.
         (Some(_), _) if inputs.beside_upstream => return None,
-        (Some(_), Lookup::NoContract | Lookup::Forbidden) => internal_error(),
+        (Some(_), Lookup::NoContract | Lookup::Refused) => internal_error(),
         (Some(reference), Lookup::Missing | Lookup::NotInstalled) => {
             does_not_exist(&reference.kind, Status::Unknown)
         }

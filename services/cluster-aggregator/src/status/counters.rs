@@ -30,7 +30,7 @@ pub(super) fn control_plane(inputs: &Inputs) -> Option<Counters> {
         }
         Lookup::Found(object, contract) => Some(limited(object.counters(contract))),
         Lookup::Missing | Lookup::NotInstalled | Lookup::NoContract => Some(Counters::default()),
-        Lookup::Forbidden => None,
+        Lookup::Refused => None,
     }
 }
 

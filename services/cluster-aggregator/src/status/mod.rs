@@ -21,7 +21,7 @@ use jiff::Timestamp;
 
 use crate::contract::Contract;
 use crate::objects::{Cluster, ClusterClass, Condition, ControlPlane, Machine, MachineGroup, Status};
-pub(crate) use patch::Patch;
+use patch::Patch;
 
 /// The objects that carry a Cluster's label, in any order.
 #[derive(Debug, Default)]
@@ -42,13 +42,13 @@ pub(crate) enum Lookup<'a> {
     NotInstalled,
     /// Its CRD names no contract, so there is no telling how to read it.
     NoContract,
-    /// It may not be read. It may well be healthy.
-    Forbidden,
+    /// It is forbidden to us, or too large for the bus. It may well be healthy.
+    Refused,
 }
 
 impl Lookup<'_> {
     fn is_unreadable(self) -> bool {
-        matches!(self, Self::NoContract | Self::Forbidden)
+        matches!(self, Self::NoContract | Self::Refused)
     }
 }
 
@@ -56,7 +56,7 @@ impl Lookup<'_> {
 #[derive(Debug)]
 pub(crate) struct Inputs<'a> {
     pub cluster: &'a Cluster,
-    /// `None` if one of their kinds may not be read.
+    /// `None` if one of their kinds is forbidden, or one of them is too large for the bus.
     pub descendants: Option<Descendants<'a>>,
     pub control_plane: Lookup<'a>,
     /// `None` if the Cluster names no class, or one that cannot be had.
@@ -110,7 +110,7 @@ fn upstream_would_disagree(inputs: &Inputs) -> bool {
     // It can read what is forbidden to us, and it counts a missing CRD as an error.
     waits_for_topology
         || inputs.descendants.is_none()
-        || matches!(inputs.control_plane, Lookup::Forbidden | Lookup::NotInstalled)
+        || matches!(inputs.control_plane, Lookup::Refused | Lookup::NotInstalled)
 }
 
 fn internal_error() -> Condition {

@@ -116,7 +116,7 @@ fn a_counter_that_the_control_plane_stops_reporting_goes_except_beside_upstream(
 fn what_is_forbidden_zeroes_nothing_and_what_is_gone_is_cleared() {
     let world = three_ready().holding([]);
     let forbidden =
-        World { descendants_forbidden: true, no_plane: Lookup::Forbidden, ..world.clone() }.settled();
+        World { descendants_forbidden: true, no_plane: Lookup::Refused, ..world.clone() }.settled();
     for block in ["workers", "controlPlane"] {
         assert_eq!(forbidden.status()[block], json!({"replicas": 3, "readyReplicas": 3}));
         for no_plane in [Lookup::Missing, Lookup::NotInstalled, Lookup::NoContract] {

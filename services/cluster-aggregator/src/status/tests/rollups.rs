@@ -152,7 +152,7 @@ fn what_cannot_be_read_makes_only_its_own_conditions_an_internal_error() {
     let world = World { descendants_forbidden: true, ..World::new([plane()]).with_plane_ref() };
     assert_eq!(world.says("Remediating"), INTERNAL_ERROR);
     assert_eq!(internal_errors(world).len(), 9);
-    for no_plane in [Lookup::Forbidden, Lookup::NoContract] {
+    for no_plane in [Lookup::Refused, Lookup::NoContract] {
         assert_eq!(
             internal_errors(World { no_plane, ..World::new([]).with_plane_ref() }),
             ["ControlPlaneInitialized", "ControlPlaneAvailable", "RollingOut", "ScalingDown", "ScalingUp"]
@@ -175,7 +175,7 @@ fn a_topology_without_references_is_aggregated_except_beside_upstream() {
 fn beside_upstream_what_we_cannot_read_is_left_to_it() {
     let world = World::new([]).with_plane_ref().beside_upstream();
     assert_eq!(World { descendants_forbidden: true, ..world.clone() }.decide(), Decision::default());
-    for no_plane in [Lookup::Forbidden, Lookup::NotInstalled] {
+    for no_plane in [Lookup::Refused, Lookup::NotInstalled] {
         assert_eq!(World { no_plane, ..world.clone() }.decide(), Decision::default());
     }
 }
