@@ -15,6 +15,8 @@ pub struct Cli {
 pub enum Command {
     /// Run the watcher, the writer and the workers in one process
     Up(Box<crate::up::Options>),
+    /// Print or install minimal CRDs, for clusters without Cluster API or OpenKruise
+    Crds(crate::crds::Options),
     /// Publish changes of Kubernetes objects as feeds
     Watcher {
         #[command(flatten)]
@@ -39,6 +41,13 @@ pub enum Command {
         options: kubebus_lease_renewer::Options,
         #[command(flatten)]
         nodes: NodeSelection,
+        #[command(flatten)]
+        process: Process,
+    },
+    /// Keep the status of Cluster API Clusters in step with everything below them
+    ClusterAggregator {
+        #[command(flatten)]
+        options: kubebus_cluster_aggregator::Options,
         #[command(flatten)]
         process: Process,
     },

@@ -1,6 +1,7 @@
 //! The `kubebus` command: every service, and the operator's commands.
 
 mod args;
+mod crds;
 mod local_nats;
 mod services;
 mod up;
@@ -29,6 +30,7 @@ async fn main() -> ExitCode {
 async fn run(command: Command) -> Result<ExitCode, Error> {
     match command {
         Command::Up(options) => up::run(*options).await,
+        Command::Crds(options) => crds::run(options).await,
         Command::Watcher { options, kubernetes, process } => {
             serve("watcher", process, |host| kubebus_watcher::run(host, options, kubernetes)).await
         }
@@ -37,6 +39,9 @@ async fn run(command: Command) -> Result<ExitCode, Error> {
         }
         Command::LeaseRenewer { options, nodes, process } => {
             serve("lease-renewer", process, |host| kubebus_lease_renewer::run(host, options, nodes)).await
+        }
+        Command::ClusterAggregator { options, process } => {
+            serve("cluster-aggregator", process, |host| kubebus_cluster_aggregator::run(host, options)).await
         }
         Command::PpsReconciler { options, process } => {
             serve("pps-reconciler", process, |host| kubebus_pps_reconciler::run(host, options)).await

@@ -14,6 +14,7 @@ enum Service {
     Watcher,
     Writer,
     LeaseRenewer,
+    ClusterAggregator,
     PpsReconciler,
     PodSimulator,
 }
@@ -46,6 +47,8 @@ struct Services {
     #[command(flatten)]
     lease_renewer: kubebus_lease_renewer::Options,
     #[command(flatten)]
+    cluster_aggregator: kubebus_cluster_aggregator::Options,
+    #[command(flatten)]
     pps_reconciler: kubebus_pps_reconciler::Options,
 }
 
@@ -65,6 +68,7 @@ impl Service {
             Self::Watcher => kubebus_watcher::run(host, with.watcher, with.kubernetes).await?,
             Self::Writer => kubebus_writer::run(host, with.writer, with.kubernetes).await?,
             Self::LeaseRenewer => kubebus_lease_renewer::run(host, with.lease_renewer, with.nodes).await?,
+            Self::ClusterAggregator => kubebus_cluster_aggregator::run(host, with.cluster_aggregator).await?,
             Self::PpsReconciler => kubebus_pps_reconciler::run(host, with.pps_reconciler).await?,
             Self::PodSimulator => kubebus_pod_simulator::run(host, with.nodes).await?,
         }
