@@ -7,6 +7,7 @@ use kubebus_bus::{Bucket, Bus, header};
 use kubebus_kube::{AllowList, Api};
 use kubebus_protocol::{
     audit::Record,
+    diff::Diff,
     header::TRACEPARENT,
     intent::{Intent, Request, Verb},
     names::Name,
@@ -25,10 +26,12 @@ use crate::{
     audit::Audit,
     call,
     claims::Rosters,
+    differ::{self, Differ},
     events,
     execute::{Caller, Executor},
     lanes::{Lane, Ticket},
     policy::Policy,
+    tally::Tally,
 };
 
 const ENROLMENTS_AT_ONCE: usize = 16;
@@ -53,6 +56,8 @@ pub(crate) struct Door {
     others: Lane,
     rosters: Rosters,
     executor: Executor,
+    differ: Differ,
+    pub tally: Tally,
     events: events::Recent,
     audit: Audit,
     enrolments: Arc<Semaphore>,
@@ -64,6 +69,8 @@ struct Visit {
     reply: String,
     request: Request,
     received: Instant,
+    /// Set once the intent has been to the API server.
+    diff: Option<Diff>,
 }
 
 fn is_lease(intent: &Intent) -> bool {
@@ -86,6 +93,8 @@ impl Door {
             others: Lane::new(options.write_concurrency.into()),
             rosters: Rosters::new(bus.clone()),
             executor: Executor::new(api),
+            differ: Differ::new(bus.clone()),
+            tally: Tally::default(),
             events: events::Recent::default(),
             audit,
             enrolments: Arc::new(Semaphore::new(ENROLMENTS_AT_ONCE)),
@@ -136,7 +145,7 @@ impl Door {
         if let Some(parent) = header(message.headers.as_ref(), TRACEPARENT) {
             trace::continue_from(&span, parent);
         }
-        let visit = Visit { worker, reply, request, received: Instant::now() };
+        let visit = Visit { worker, reply, request, received: Instant::now(), diff: None };
         match self.ticket(&visit, message.payload.len()) {
             Ok(ticket) => _ = tasks.spawn(self.clone().serve(visit, ticket).instrument(span)),
             Err(refusal) => self.answer(visit, Err(refusal)).instrument(span).await,
@@ -150,7 +159,7 @@ impl Door {
         if is_lease(intent) { &self.leases } else { &self.others }.enter(&visit.worker, bytes)
     }
 
-    async fn serve(self: Arc<Self>, visit: Visit, mut ticket: Ticket) {
+    async fn serve(self: Arc<Self>, mut visit: Visit, mut ticket: Ticket) {
         let (worker, Request { intent, claim, .. }) = (&visit.worker, &visit.request);
         let caller =
             Caller { worker, user: self.policy.user(worker), deadline: visit.received + intent.timeout() };
@@ -162,7 +171,12 @@ impl Door {
             }
             let outcome = match intent.verb {
                 Verb::Event => self.record_event(&caller, intent).await,
-                _ => self.executor.run(&caller, intent).await,
+                _ if is_heartbeat(intent) || !intent.is_write() => self.executor.run(&caller, intent).await,
+                _ => {
+                    let (outcome, diff) = self.differ.run(&self.executor, &caller, intent).await;
+                    visit.diff = diff;
+                    outcome
+                }
             };
             // An eviction's 429 is about one pod's disruption budget, not about the server's load.
             if let Err(refusal) = &outcome
@@ -199,7 +213,7 @@ impl Door {
 
     async fn answer(
         &self,
-        Visit { worker, reply, request, received }: Visit,
+        Visit { worker, reply, request, received, diff }: Visit,
         outcome: Result<Done, Refusal>,
     ) {
         let intent = &request.intent;
@@ -223,9 +237,13 @@ impl Door {
 
         let repeated_event =
             intent.verb == Verb::Event && outcome.as_ref().is_ok_and(|done| done.resource_version.is_empty());
+        if intent.is_write() && !repeated_event {
+            self.tally.count(&worker, is_heartbeat(intent), &outcome);
+        }
         if intent.is_write() && !is_heartbeat(intent) && !repeated_event {
             let mut record = Record::new(&worker, &request, &outcome, jiff::Timestamp::now());
             record.trace_id = trace::current_id().unwrap_or_default();
+            record.diff = diff.unwrap_or_else(|| differ::asked(intent, None)).fit(&intent.target);
             self.audit.record(record);
         }
         self.bus.reply(reply, outcome).await;

@@ -2,6 +2,7 @@
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
+use bytes::Bytes;
 use http::{Request, header::CONTENT_TYPE};
 use kubebus_kube::{Answer, Api, Failure, Found, Resource, query};
 use kubebus_protocol::{
@@ -106,6 +107,11 @@ impl Executor {
 
     /// Carries out an intent that passed [`call::validate`], and is not an Event.
     pub async fn run(&self, caller: &Caller<'_>, intent: &Intent) -> Result<Done, Refusal> {
+        Ok(self.exchange(caller, intent).await?.0)
+    }
+
+    /// As [`Self::run`], with the body of the API server's answer.
+    pub async fn exchange(&self, caller: &Caller<'_>, intent: &Intent) -> Result<(Done, Bytes), Refusal> {
         let (target, resource) = (&intent.target, self.resource(intent).await?);
         if intent.return_object && intent.verb != Verb::Get {
             self.check_may_read(caller, target, &resource).await?;
@@ -130,7 +136,9 @@ impl Executor {
         if outcome.as_ref().is_err_and(|refusal| refusal.code == Code::NotServed) {
             self.resources.lock().remove(&kind_of(target));
         }
-        done(outcome?, intent).map_err(|error| {
+        let answer = outcome?;
+        let body = answer.body.clone();
+        done(answer, intent).map(|done| (done, body)).map_err(|error| {
             Refusal::new(Code::TooLarge, format_args!("cannot carry the resulting object: {error}"))
         })
     }

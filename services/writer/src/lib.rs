@@ -7,11 +7,13 @@
 mod audit;
 mod call;
 mod claims;
+mod differ;
 mod door;
 mod events;
 mod execute;
 mod lanes;
 mod policy;
+mod tally;
 
 use std::{sync::Arc, time::Duration};
 
@@ -86,6 +88,7 @@ pub async fn run(host: Host, options: Options, kubernetes: kubebus_kube::Options
     };
     let result = tokio::select! {
         () = serving => Ok(()),
+        never = tally::publish(&door.tally, &member) => match never {},
         error = identity.keep(&member) => Err(error),
     };
 

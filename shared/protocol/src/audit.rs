@@ -4,9 +4,10 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use crate::{
+    diff::Diff,
     intent::{Cause, Request, Target, Verb},
     names::Name,
-    reply::{Done, Refusal},
+    reply::{Code, Done, Refusal},
 };
 
 /// One write or refusal. Heartbeats, gets and dry runs have none.
@@ -51,6 +52,9 @@ pub struct Record {
     /// The trace that holds the change, the reconcile and the API call.
     #[serde(default)]
     pub trace_id: String,
+    /// The fields that the write changed or, if it was refused, would have.
+    #[serde(default)]
+    pub diff: Diff,
 }
 
 impl Record {
@@ -58,21 +62,34 @@ impl Record {
     pub fn new(worker: &Name, request: &Request, outcome: &Result<Done, Refusal>, time: Timestamp) -> Self {
         let cut = |text: &str| text[..text.floor_char_boundary(1024)].to_owned();
         let (intent, done) = (&request.intent, outcome.as_ref().ok());
+        let mut target = intent.target.clone();
+        if let Some(done) = done.filter(|_| target.name.is_empty()) {
+            target.name.clone_from(&done.name);
+        }
+        let mut refusal = outcome.as_ref().err().cloned();
+        // Validation and admission may quote the object that they reject.
+        if let Some(refusal) = &mut refusal
+            && target.is_secret()
+            && matches!(refusal.code, Code::Invalid | Code::Forbidden | Code::Unavailable)
+        {
+            (refusal.message, refusal.warnings) = ("the message is not kept for a Secret".into(), Vec::new());
+        }
         Self {
             time,
             worker: worker.clone(),
             version: cut(&request.version),
             key: cut(&request.key),
             verb: intent.verb,
-            target: intent.target.clone(),
+            target,
             subresource: cut(&intent.subresource),
             reason: cut(&intent.reason),
             cause: request.cause.clone(),
             uid: cut(done.map(|done| &done.uid).filter(|uid| !uid.is_empty()).unwrap_or(&intent.uid)),
             read_version: cut(&intent.resource_version),
             written_version: done.map(|done| done.resource_version.clone()).unwrap_or_default(),
-            refusal: outcome.as_ref().err().cloned(),
+            refusal,
             trace_id: String::new(),
+            diff: Diff::default(),
         }
     }
 }

@@ -56,6 +56,11 @@ impl Target {
         kind_name(self.group(), &self.kind)
     }
 
+    /// Whether it is a Secret, whose values are never recorded or shown.
+    pub fn is_secret(&self) -> bool {
+        self.kind == "Secret" && self.group().is_empty()
+    }
+
     /// Checks that each part is one segment of a URL's path, so that it names this object and no other.
     pub fn validate(&self) -> Result<(), Invalid> {
         let (group, version) = split_api_version(&self.api_version);

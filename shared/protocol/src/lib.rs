@@ -5,8 +5,10 @@
 
 pub mod audit;
 pub mod codec;
+pub mod diff;
 pub mod feed;
 pub mod header;
+pub mod inspect;
 pub mod intent;
 pub mod member;
 pub mod names;

@@ -73,6 +73,11 @@ impl Subjects {
         self.scoped(format_args!("survey.{asker}.{worker}"))
     }
 
+    /// Where `asker` puts a question to one replica of the watcher or the writer.
+    pub fn ask(&self, asker: &str, service: &str, question: &str) -> String {
+        self.scoped(format_args!("ask.{asker}.{service}.{question}"))
+    }
+
     /// The prefix of every reply and delivery subject of `worker`, without a last dot.
     pub fn inbox(&self, worker: &Name) -> String {
         self.scoped(format_args!("inbox.{worker}"))

@@ -1,0 +1,88 @@
+//! Each worker's writes and refusals in the last minute, which `kubebus status` reads in the member's details.
+
+use std::{
+    collections::{BTreeMap, VecDeque},
+    convert::Infallible,
+    time::Duration,
+};
+
+use kubebus_bus::Member;
+use kubebus_protocol::{
+    inspect::{TRAFFIC, TRAFFIC_SECONDS, Traffic},
+    names::Name,
+    reply::{Done, Refusal},
+};
+use parking_lot::Mutex;
+use tokio::time::Instant;
+
+const MAX_COUNTED: usize = 1024;
+/// The details go out with every renewal, so only the busiest workers are in them.
+const MAX_PUBLISHED: usize = 128;
+
+type Counts = BTreeMap<Name, Traffic>;
+
+/// The counts of each second that had any, by when it began.
+#[derive(Default)]
+pub(crate) struct Tally(Mutex<VecDeque<(Instant, Counts)>>);
+
+impl Tally {
+    /// Counts the outcome of a write.
+    pub fn count(&self, worker: &Name, heartbeat: bool, outcome: &Result<Done, Refusal>) {
+        let mut seconds = self.0.lock();
+        if seconds.back().is_none_or(|(began, _)| began.elapsed() >= Duration::from_secs(1)) {
+            seconds.push_back((Instant::now(), Counts::new()));
+        }
+        let Some((_, counts)) = seconds.back_mut().filter(|(_, counts)| counts.len() < MAX_COUNTED) else {
+            return;
+        };
+        let traffic = counts.entry(worker.clone()).or_default();
+        match outcome {
+            Ok(_) if heartbeat => traffic.heartbeats += 1,
+            Ok(_) => traffic.writes += 1,
+            Err(refusal) => *traffic.refusals.entry(refusal.code.as_str().into()).or_default() += 1,
+        }
+    }
+
+    fn last_minute(&self) -> Counts {
+        let (mut seconds, mut sums) = (self.0.lock(), Counts::new());
+        seconds.retain(|(began, _)| began.elapsed().as_secs() < TRAFFIC_SECONDS);
+        for (worker, traffic) in seconds.iter().flat_map(|(_, counts)| counts) {
+            sums.entry(worker.clone()).or_default().add(traffic);
+        }
+        let mut busiest = Vec::from_iter(sums);
+        busiest.sort_by_key(|(_, sum)| sum.writes + sum.heartbeats + sum.refusals.values().sum::<u64>());
+        busiest.into_iter().rev().take(MAX_PUBLISHED).collect()
+    }
+}
+
+/// Keeps the member's details up to date.
+pub(crate) async fn publish(tally: &Tally, member: &Member) -> Infallible {
+    loop {
+        let traffic = serde_json::to_string(&tally.last_minute()).unwrap_or_default();
+        member.describe(BTreeMap::from([(TRAFFIC.into(), traffic)]));
+        tokio::time::sleep(Duration::from_secs(1)).await;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use kubebus_protocol::reply::Code;
+    use serde_json::json;
+
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn counts_last_for_a_minute() {
+        let (tally, worker) = (Tally::default(), "w".parse().unwrap());
+        tally.count(&worker, false, &Ok(Done::default()));
+        tokio::time::advance(Duration::from_secs(30)).await;
+        tally.count(&worker, true, &Ok(Done::default()));
+        tally.count(&worker, true, &Err(Refusal::new(Code::Conflict, "")));
+        let counts = |writes| json!({"w": {"writes": writes, "heartbeats": 1, "refusals": {"conflict": 1}}});
+        assert_eq!(json!(tally.last_minute()), counts(1));
+        tokio::time::advance(Duration::from_secs(30)).await;
+        assert_eq!(json!(tally.last_minute()), counts(0));
+        tokio::time::advance(Duration::from_secs(30)).await;
+        assert_eq!(json!(tally.last_minute()), json!({}));
+    }
+}
