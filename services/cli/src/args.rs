@@ -35,6 +35,18 @@ pub enum Command {
         #[command(flatten)]
         process: Process,
     },
+    /// Manage mirror pods on simulated nodes, and audit them on all others
+    HashChecker {
+        #[command(flatten)]
+        options: kubebus_hash_checker::Options,
+        #[command(flatten)]
+        nodes: NodeSelection,
+        #[command(flatten)]
+        process: Process,
+    },
+    /// Publish static pod manifests, and check their mirror pods
+    #[command(subcommand)]
+    Manifests(crate::manifests::Command),
     /// Keep simulated nodes Ready
     LeaseRenewer {
         #[command(flatten)]

@@ -3,6 +3,7 @@
 mod args;
 mod crds;
 mod local_nats;
+mod manifests;
 mod services;
 mod up;
 
@@ -37,6 +38,10 @@ async fn run(command: Command) -> Result<ExitCode, Error> {
         Command::Writer { options, kubernetes, process } => {
             serve("writer", process, |host| kubebus_writer::run(host, options, kubernetes)).await
         }
+        Command::HashChecker { options, nodes, process } => {
+            serve("hash-checker", process, |host| kubebus_hash_checker::run(host, options, nodes)).await
+        }
+        Command::Manifests(command) => manifests::run(command).await,
         Command::LeaseRenewer { options, nodes, process } => {
             serve("lease-renewer", process, |host| kubebus_lease_renewer::run(host, options, nodes)).await
         }

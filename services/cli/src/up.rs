@@ -13,6 +13,7 @@ use crate::{Error, local_nats::LocalNats};
 enum Service {
     Watcher,
     Writer,
+    HashChecker,
     LeaseRenewer,
     ClusterAggregator,
     PpsReconciler,
@@ -45,6 +46,8 @@ struct Services {
     #[command(flatten)]
     nodes: NodeSelection,
     #[command(flatten)]
+    hash_checker: kubebus_hash_checker::Options,
+    #[command(flatten)]
     lease_renewer: kubebus_lease_renewer::Options,
     #[command(flatten)]
     cluster_aggregator: kubebus_cluster_aggregator::Options,
@@ -67,6 +70,7 @@ impl Service {
         match self {
             Self::Watcher => kubebus_watcher::run(host, with.watcher, with.kubernetes).await?,
             Self::Writer => kubebus_writer::run(host, with.writer, with.kubernetes).await?,
+            Self::HashChecker => kubebus_hash_checker::run(host, with.hash_checker, with.nodes).await?,
             Self::LeaseRenewer => kubebus_lease_renewer::run(host, with.lease_renewer, with.nodes).await?,
             Self::ClusterAggregator => kubebus_cluster_aggregator::run(host, with.cluster_aggregator).await?,
             Self::PpsReconciler => kubebus_pps_reconciler::run(host, with.pps_reconciler).await?,

@@ -106,7 +106,7 @@ impl Door {
     pub async fn enrol(&self, message: Message, tasks: &TaskTracker) {
         let Some((worker, reply)) = self.bus.sender_of(&message) else { return };
         let busy = |_| Refusal::new(Code::Busy, "the writer is making other buckets");
-        let admitted = Bus::read::<Done>(&message).and(self.policy.check(&worker));
+        let admitted = Bus::read::<Done>(&message).and(self.policy.check_enrolment(&worker));
         match admitted.and_then(|()| self.enrolments.clone().try_acquire_owned().map_err(busy)) {
             Ok(permit) => {
                 let bus = self.bus.clone();

@@ -11,6 +11,8 @@ const BUILT_IN: [&str; 6] =
     ["cluster-aggregator", "hash-checker", "leader-pool", "lease-renewer", "pod-simulator", "pps-reconciler"];
 /// Their buckets must never be made or used on a worker's word.
 const RESERVED: [&str; 2] = ["watcher", "writer"];
+/// Publishers of manifests run on nodes. They get a bucket, and none of the writer's rights.
+const PUBLISHERS: &str = "manifests";
 
 pub(crate) fn pattern(text: &str) -> Result<String, String> {
     let sample = text.strip_suffix('*').map_or(text.into(), |prefix| format!("{prefix}x"));
@@ -38,7 +40,7 @@ impl Policy {
         let matches = |pattern: &String| {
             pattern.strip_suffix('*').map_or(pattern == name, |prefix| name.starts_with(prefix))
         };
-        if RESERVED.contains(&name) {
+        if RESERVED.contains(&name) || name == PUBLISHERS {
             Err(Refusal::new(Code::NotAllowed, format_args!("a worker cannot be named {name}")))
         } else if self.impersonate.is_some() || self.allowed.iter().any(matches) {
             Ok(())
@@ -48,6 +50,11 @@ impl Policy {
                 format_args!("the writer does not serve {name}; start it with --allow-worker {name}"),
             ))
         }
+    }
+
+    /// Whether `identity` may have its bucket made.
+    pub fn check_enrolment(&self, identity: &Name) -> Result<(), Refusal> {
+        if identity.as_str() == PUBLISHERS { Ok(()) } else { self.check(identity) }
     }
 
     /// The user to impersonate for a worker.
@@ -74,6 +81,15 @@ mod tests {
         let policy = Policy::new(&Flags::parse_from([&["x"], flags].concat()).options);
         let workers = ["lease-renewer", "mine", "mine-too", "watcher"];
         workers.into_iter().filter(|worker| policy.check(&worker.parse().unwrap()).is_ok()).collect()
+    }
+
+    #[test]
+    fn publishers_of_manifests_get_a_bucket_and_nothing_else() {
+        for flags in [&["x"][..], &["x", "--allow-worker=*"], &["x", "--impersonate"]] {
+            let (policy, name) =
+                (Policy::new(&Flags::parse_from(flags).options), PUBLISHERS.parse().unwrap());
+            assert!(policy.check_enrolment(&name).is_ok() && policy.check(&name).is_err());
+        }
     }
 
     #[test]
