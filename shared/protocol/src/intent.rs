@@ -368,10 +368,14 @@ pub struct Request {
     /// The version of the worker.
     #[serde(default, skip_serializing_if = "is_default")]
     pub version: String,
+    /// Set by a shadow. The writer makes the intent a dry run, and queues it apart from live work.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub shadow: bool,
 }
 
 impl From<Intent> for Request {
     fn from(intent: Intent) -> Self {
-        Self { intent, claim: None, cause: Cause::default(), key: String::new(), version: String::new() }
+        let (key, version) = Default::default();
+        Self { intent, claim: None, cause: Cause::default(), key, version, shadow: false }
     }
 }

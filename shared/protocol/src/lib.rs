@@ -7,6 +7,7 @@ pub mod audit;
 pub mod codec;
 pub mod diff;
 pub mod feed;
+pub mod guard;
 pub mod header;
 pub mod inspect;
 pub mod intent;

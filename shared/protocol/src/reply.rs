@@ -79,6 +79,13 @@ pub enum Code {
     Retry,
     /// A queue is full or the API server is throttling: wait for [`Refusal::retry_after`].
     Busy,
+    /// An operator or the breaker has stopped the worker's writes until it is resumed.
+    Held,
+    /// The worker has used its write budget: wait for [`Refusal::retry_after`].
+    OverBudget,
+    /// Another controller keeps reverting the worker's writes to the object: wait for
+    /// [`Refusal::retry_after`].
+    Fight,
     /// The deadline passed. A write may have landed.
     Timeout,
     /// A server could not be reached or failed. A write may have landed. A code from a later release
@@ -102,6 +109,9 @@ impl Code {
             Self::Deposed => "deposed",
             Self::Retry => "retry",
             Self::Busy => "busy",
+            Self::Held => "held",
+            Self::OverBudget => "over-budget",
+            Self::Fight => "fight",
             Self::Timeout => "timeout",
             Self::Unavailable => "unavailable",
         }
@@ -114,7 +124,13 @@ impl Code {
 
     /// Whether it says nothing about the request, which may succeed as it is a moment later.
     pub fn is_transient(self) -> bool {
-        matches!(self, Self::Deposed | Self::Retry | Self::Busy | Self::Timeout | Self::Unavailable)
+        self.is_guard()
+            || matches!(self, Self::Deposed | Self::Retry | Self::Busy | Self::Timeout | Self::Unavailable)
+    }
+
+    /// Whether one of the writer's guards refused. Nothing was written.
+    pub fn is_guard(self) -> bool {
+        matches!(self, Self::Held | Self::OverBudget | Self::Fight)
     }
 }
 

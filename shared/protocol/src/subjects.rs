@@ -78,6 +78,11 @@ impl Subjects {
         self.scoped(format_args!("ask.{asker}.{service}.{question}"))
     }
 
+    /// Where an operator sends an [`Order`](crate::guard::Order).
+    pub fn hold(&self) -> String {
+        self.scoped(format_args!("hold.{}", crate::guard::OPERATOR))
+    }
+
     /// The prefix of every reply and delivery subject of `worker`, without a last dot.
     pub fn inbox(&self, worker: &Name) -> String {
         self.scoped(format_args!("inbox.{worker}"))
