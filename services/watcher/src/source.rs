@@ -26,8 +26,6 @@ const WATCH_TIME: Duration = Duration::from_secs(30);
 const WATCH_GRACE: Duration = Duration::from_secs(5);
 const MAX_EVENT: usize = 64 << 20;
 const QUEUE: usize = 256;
-/// One in this many changes of a Lease is exported as a trace.
-const HEARTBEAT_SAMPLING: u32 = 100;
 
 #[derive(Clone)]
 pub(crate) struct Source {
@@ -128,7 +126,7 @@ impl Source {
     }
 
     async fn read(&self, mut body: kube::client::Body, events: &mpsc::Sender<Event>) -> Result<(), Failure> {
-        let mut line = Vec::new();
+        let (mut line, id) = (Vec::new(), self.feed.id());
         while let Some(frame) = body.frame().await {
             let Ok(data) = frame.map_err(Failure::garbled)?.into_data() else { continue };
             for piece in data.split_inclusive(|byte| *byte == b'\n') {
@@ -137,14 +135,14 @@ impl Source {
                     return Err(Failure::garbled("a watch event is over 64 MiB"));
                 }
                 if piece.ends_with(b"\n") {
-                    _ = events.send(self.event(&std::mem::take(&mut line))?).await;
+                    _ = events.send(self.event(id.as_str(), &std::mem::take(&mut line))?).await;
                 }
             }
         }
         Ok(())
     }
 
-    fn event(&self, line: &[u8]) -> Result<Event, Failure> {
+    fn event(&self, feed_id: &str, line: &[u8]) -> Result<Event, Failure> {
         #[derive(Deserialize)]
         struct Line<'a> {
             r#type: &'a str,
@@ -165,16 +163,19 @@ impl Source {
         let span = tracing::info_span!(
             parent: None,
             "watch event",
+            otel.name = format!("publish {feed_id}"),
             otel.kind = "producer",
             messaging.system = "nats",
+            messaging.destination.name = feed_id,
+            messaging.operation.name = "publish",
             messaging.operation.type = "send",
             kubebus.op = op.as_str(),
             kubebus.kind = self.feed.kind,
             kubebus.namespace = identity.namespace,
             kubebus.name = identity.name,
         );
-        if self.feed.kind == "Lease" && fastrand::u32(..HEARTBEAT_SAMPLING) != 0 {
-            trace::continue_from(&span, &trace::unsampled());
+        if self.feed.kind == "Lease" {
+            trace::sample_as_heartbeat(&span);
         }
         let mut change = identity.change(op, object, &self.resource.api_version, &self.feed.kind);
         change.traceparent = trace::parent_of(&span);

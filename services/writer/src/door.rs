@@ -14,6 +14,7 @@ use kubebus_protocol::{
     reply::{Code, Done, Refusal},
 };
 use kubebus_telemetry::{
+    conventions,
     metrics::{self, Counter, Histogram, KeyValue},
     trace,
 };
@@ -86,6 +87,7 @@ fn is_heartbeat(intent: &Intent) -> bool {
 
 impl Door {
     pub fn new(bus: Bus, api: Api, audit: Audit, options: &Options, kinds: AllowList) -> Self {
+        DROPPED.add(0, &[KeyValue::new("reason", Code::Invalid.as_str())]);
         Self {
             policy: Policy::new(options),
             kinds,
@@ -135,16 +137,23 @@ impl Door {
         let span = tracing::info_span!(
             parent: None,
             "write",
-            otel.kind = "server",
+            otel.name = format!("process {}", message.subject),
+            otel.kind = "consumer",
             otel.status_code = tracing::field::Empty,
+            error.type = tracing::field::Empty,
             messaging.system = "nats",
+            messaging.destination.name = message.subject.as_str(),
+            messaging.operation.name = "process",
             messaging.operation.type = "process",
             kubebus.worker = worker.as_str(),
             kubebus.verb = request.intent.verb.as_str(),
         );
         if let Some(parent) = header(message.headers.as_ref(), TRACEPARENT) {
             trace::continue_from(&span, parent);
+        } else if is_heartbeat(&request.intent) {
+            trace::sample_as_heartbeat(&span);
         }
+        conventions::consumed(&message.subject);
         let visit = Visit { worker, reply, request, received: Instant::now(), diff: None };
         match self.ticket(&visit, message.payload.len()) {
             Ok(ticket) => _ = tasks.spawn(self.clone().serve(visit, ticket).instrument(span)),
@@ -231,7 +240,7 @@ impl Door {
         INTENTS.add(1, &labels);
         DURATION.record(received.elapsed().as_secs_f64(), &labels[..2]);
         if outcome.is_err() {
-            Span::current().record("otel.status_code", "error");
+            conventions::failed(&Span::current(), result);
         }
         tracing::debug!(%worker, outcome = result, "{verb} of {}", intent.target);
 

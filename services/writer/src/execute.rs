@@ -11,12 +11,10 @@ use kubebus_protocol::{
     names::Name,
     reply::{Code, Done, Refusal},
 };
-use kubebus_telemetry::trace;
 use parking_lot::Mutex;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::time::Instant;
-use tracing::{Instrument, field::Empty};
 
 use crate::call;
 
@@ -150,31 +148,16 @@ impl Executor {
         parameters: &str,
         call: call::Call,
     ) -> Result<Answer, Refusal> {
-        let span = tracing::info_span!(
-            "API call",
-            otel.name = call.method.as_str(),
-            otel.kind = "client",
-            otel.status_code = Empty,
-            http.request.method = call.method.as_str(),
-            http.response.status_code = Empty,
-            url.path = path,
-        );
         let mut request = Request::builder()
             .method(call.method)
             .uri(format!("{path}{parameters}"))
             .header(CONTENT_TYPE, call.content_type);
-        for (name, value) in [("Impersonate-User", &caller.user), ("traceparent", &trace::parent_of(&span))] {
-            if let Some(value) = value {
-                request = request.header(name, value);
-            }
+        if let Some(user) = &caller.user {
+            request = request.header("Impersonate-User", user);
         }
         let body = if call.body.is_null() { Vec::new() } else { call.body.to_string().into_bytes() };
         let left = caller.deadline.saturating_duration_since(Instant::now());
-        self.api.call(request.body(body), left).instrument(span.clone()).await.map_err(|failure| {
-            span.record("otel.status_code", "error")
-                .record("http.response.status_code", i64::from(failure.code()));
-            refusal(failure)
-        })
+        self.api.call(request.body(body), left).await.map_err(refusal)
     }
 
     async fn resource(&self, intent: &Intent) -> Result<Arc<Resource>, Refusal> {

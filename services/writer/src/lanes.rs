@@ -3,7 +3,7 @@
 use std::{
     collections::{BTreeMap, VecDeque},
     ops::Bound,
-    sync::Arc,
+    sync::{Arc, LazyLock},
     time::Duration,
 };
 
@@ -11,6 +11,7 @@ use kubebus_protocol::{
     names::Name,
     reply::{Code, Refusal},
 };
+use kubebus_telemetry::metrics::{self, KeyValue, UpDownCounter};
 use parking_lot::Mutex;
 use tokio::{sync::oneshot, time::Instant};
 
@@ -18,6 +19,10 @@ const MAX_WAITING: usize = 512;
 const MAX_BYTES: usize = 16 << 20;
 const MAX_WORKERS: usize = 256;
 const FULL_PAUSE: Duration = Duration::from_millis(250);
+
+static IN_LANES: LazyLock<UpDownCounter<i64>> = LazyLock::new(|| {
+    metrics::level("kubebus.queue.intents", "Intents that wait in the writer or are in flight")
+});
 
 /// A number of API calls in flight, shared fairly. Leases have a lane of their own, so no flood of other
 /// writes can delay them.
@@ -94,6 +99,7 @@ impl Lane {
         line.next_ticket += 1;
         line.bytes += bytes;
         state.call_next();
+        IN_LANES.add(1, &[KeyValue::new("worker", worker.to_string())]);
         Ok(Ticket { lane: self.clone(), worker: worker.clone(), number, bytes, called })
     }
 }
@@ -138,6 +144,7 @@ impl Ticket {
 
 impl Drop for Ticket {
     fn drop(&mut self) {
+        IN_LANES.add(-1, &[KeyValue::new("worker", self.worker.to_string())]);
         let state = &mut *self.lane.0.lock();
         let Some(line) = state.lines.get_mut(&self.worker) else { return };
         line.bytes -= self.bytes;

@@ -14,6 +14,7 @@ use kube::{
     client::{Body, ConfigExt},
     config::{KubeConfigOptions, Kubeconfig},
 };
+use kubebus_telemetry::conventions::HttpCall;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::{Deserialize, de::DeserializeOwned};
 
@@ -27,7 +28,7 @@ const MAX_ANSWER: usize = 1 << 30;
 #[derive(Clone)]
 pub struct Api {
     client: Client,
-    server: String,
+    server: http::Uri,
 }
 
 /// A successful answer.
@@ -156,8 +157,23 @@ impl Api {
     /// Reads the kubeconfig. It does not connect.
     pub async fn new(options: &Options) -> Result<Self, Error> {
         let config = load(options).await.map_err(|error| Error::Kubeconfig(error.to_string()))?;
-        let server = config.cluster_url.to_string();
+        let server = config.cluster_url.clone();
         Ok(Self { client: client(config).map_err(|error| Error::Kubeconfig(error.to_string()))?, server })
+    }
+
+    /// Begins the telemetry of a request, and passes its trace on to the API server.
+    fn observe(&self, request: &mut Request<Vec<u8>>) -> HttpCall {
+        let (scheme, host) =
+            (self.server.scheme_str().unwrap_or("https"), self.server.host().unwrap_or_default());
+        let port = self.server.port_u16().unwrap_or(if scheme == "http" { 80 } else { 443 });
+        let url = || {
+            format!("{scheme}://{host}:{port}{}{}", self.server.path().trim_end_matches('/'), request.uri())
+        };
+        let call = HttpCall::begin(request.method().as_str(), host, port, url);
+        if let Some(parent) = call.traceparent().and_then(|parent| parent.parse().ok()) {
+            request.headers_mut().insert("traceparent", parent);
+        }
+        call
     }
 
     /// Sends a request, and gives a successful response before its body is read.
@@ -171,7 +187,10 @@ impl Api {
         let agent = header::HeaderValue::from_static(concat!("kubebus/", env!("CARGO_PKG_VERSION")));
         request.headers_mut().insert(header::USER_AGENT, agent);
         let exchange = async {
-            let response = self.client.send(request.map(Body::from)).await.map_err(|error| {
+            let call = self.observe(&mut request);
+            let response = self.client.send(request.map(Body::from)).await;
+            call.end(response.as_ref().ok().map(|response| response.status().as_u16()));
+            let response = response.map_err(|error| {
                 let root =
                     std::iter::successors(error.source(), |error| (*error).source()).last().unwrap_or(&error);
                 Failure::Unreachable(format!("cannot reach the API server at {}: {root}", self.server))

@@ -7,6 +7,8 @@ pub mod audit;
 pub mod codec;
 pub mod diff;
 pub mod feed;
+#[cfg(test)]
+mod golden;
 pub mod guard;
 pub mod header;
 pub mod inspect;

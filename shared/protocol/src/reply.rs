@@ -7,12 +7,33 @@ use serde_json::Value;
 
 /// An answer on the wire: `{"ok": {...}}` or `{"refused": {...}}`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
+#[serde(rename_all = "kebab-case", try_from = "Fields<T>")]
 pub enum Reply<T = Done> {
     /// It was done.
     Ok(T),
     /// It was not done, or after [`Code::Timeout`] and [`Code::Unavailable`] not certainly.
     Refused(Refusal),
+}
+
+/// A [`Reply`] as a map, since an enum would refuse a field that a later release puts beside its own.
+#[derive(Deserialize)]
+#[serde(bound = "T: Deserialize<'de>")]
+struct Fields<T> {
+    #[serde(default, deserialize_with = "present")]
+    ok: Option<T>,
+    refused: Option<Refusal>,
+}
+
+fn present<'de, D: serde::Deserializer<'de>, T: Deserialize<'de>>(value: D) -> Result<Option<T>, D::Error> {
+    T::deserialize(value).map(Some)
+}
+
+impl<T> TryFrom<Fields<T>> for Reply<T> {
+    type Error = &'static str;
+
+    fn try_from(Fields { ok, refused }: Fields<T>) -> Result<Self, Self::Error> {
+        refused.map(Self::Refused).or(ok.map(Self::Ok)).ok_or("the answer has neither `ok` nor `refused`")
+    }
 }
 
 impl<T> From<Result<T, Refusal>> for Reply<T> {

@@ -1,15 +1,19 @@
 //! The writer's client.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use kubebus_bus::{Bus, Error};
 use kubebus_protocol::{
     intent::{Intent, Request, Target},
     reply::{Code, Done, Refusal},
 };
-use kubebus_telemetry::trace;
+use kubebus_telemetry::{conventions, trace};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
+use tracing::{Span, field::Empty};
 
 use crate::Object;
 
@@ -36,16 +40,22 @@ impl Writer {
         request.version = self.version.to_string();
         let (subject, timeout) =
             (self.bus.subjects().write(self.bus.identity()), request.intent.timeout() + ANSWER_TIME);
-        let traceparent = trace::parent_of(&tracing::Span::current());
-        self.bus.request(subject, &request, traceparent.as_deref(), timeout).await.map_err(
-            |error| match error {
-                Error::Refused(refusal) => refusal,
-                Error::NoResponders(_) => Refusal::new(Code::Unavailable, "no writer is running"),
-                Error::Timeout(_) => Refusal::new(Code::Timeout, "the writer did not answer in time"),
-                Error::TooLarge(_) => Refusal::new(Code::TooLarge, error),
-                error => Refusal::new(Code::Unavailable, error),
-            },
-        )
+        let (span, began) = (span(&subject, &request.intent), Instant::now());
+        let traceparent = trace::parent_of(&span);
+        let outcome =
+            self.bus.request(subject.clone(), &request, traceparent.as_deref(), timeout).await.map_err(
+                |error| match error {
+                    Error::Refused(refusal) => refusal,
+                    Error::NoResponders(_) => Refusal::new(Code::Unavailable, "no writer is running"),
+                    Error::Timeout(_) => Refusal::new(Code::Timeout, "the writer did not answer in time"),
+                    Error::TooLarge(_) => Refusal::new(Code::TooLarge, error),
+                    error => Refusal::new(Code::Unavailable, error),
+                },
+            );
+        let error = outcome.as_ref().err().map(|refusal| refusal.code.as_str());
+        error.inspect(|error| conventions::failed(&span, error));
+        conventions::sent("send", &subject, 1, began, error);
+        outcome
     }
 
     /// Reads an object from the API server. A kind that is not served is a refusal, not an absence.
@@ -56,6 +66,28 @@ impl Writer {
     pub(crate) async fn get_json(&self, target: Target) -> Result<Option<Value>, Refusal> {
         found(self.send(Intent::get(target)).await)
     }
+}
+
+fn span(subject: &str, intent: &Intent) -> Span {
+    let span = tracing::info_span!(
+        "send",
+        otel.name = format!("send {subject}"),
+        otel.kind = "producer",
+        otel.status_code = Empty,
+        error.type = Empty,
+        messaging.system = "nats",
+        messaging.destination.name = subject,
+        messaging.operation.name = "send",
+        messaging.operation.type = "send",
+        kubebus.verb = intent.verb.as_str(),
+        kubebus.kind = intent.target.kind,
+        kubebus.namespace = intent.target.namespace,
+        kubebus.name = intent.target.name,
+    );
+    if intent.heartbeat && Span::current().is_none() {
+        trace::sample_as_heartbeat(&span);
+    }
+    span
 }
 
 /// The object in the outcome of a get.

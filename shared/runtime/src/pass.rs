@@ -10,6 +10,7 @@ use futures::FutureExt;
 use kubebus_bus::Claim;
 use kubebus_protocol::{intent::Verb, reply::Refusal};
 use kubebus_telemetry::{
+    conventions,
     metrics::{self, Counter, Histogram, KeyValue},
     trace,
 };
@@ -30,8 +31,6 @@ const MAX_ASKS: usize = 256;
 /// The ceiling while a server is unreachable, so that work resumes soon after it is back.
 const MAX_TRANSIENT_BACKOFF: Duration = Duration::from_secs(3);
 const MAX_TIMER: Duration = Duration::from_secs(365 * 24 * 3600);
-/// One in this many passes that only a timer caused is exported as a trace.
-const TIMER_SAMPLING: u32 = 100;
 
 static PASSES: LazyLock<Counter<u64>> =
     LazyLock::new(|| metrics::counter("kubebus.reconciles", "Passes over a key, by outcome"));
@@ -111,21 +110,18 @@ impl Pass {
             "reconcile",
             otel.kind = "consumer",
             otel.status_code = tracing::field::Empty,
+            error.type = tracing::field::Empty,
             messaging.system = "nats",
+            messaging.operation.name = "reconcile",
             messaging.operation.type = "process",
             kubebus.worker = self.engine.name,
             kubebus.key = self.key.as_str(),
         );
-        let mut parents = triggers.iter().filter_map(|trigger| trigger.traceparent.as_deref());
-        let only_timers = || triggers.iter().all(|trigger| trigger.cause.trigger == "timer");
-        match parents.next() {
-            Some(parent) => trace::continue_from(&span, parent),
-            None if only_timers() && fastrand::u32(..TIMER_SAMPLING) != 0 => {
-                trace::continue_from(&span, &trace::unsampled())
-            }
-            None => {}
+        if triggers.iter().all(|trigger| trigger.cause.trigger == "timer") {
+            trace::sample_as_heartbeat(&span);
         }
-        parents.for_each(|other| trace::link(&span, other));
+        let parents = Vec::from_iter(triggers.iter().filter_map(|trigger| trigger.traceparent.as_deref()));
+        trace::continue_from_any(&span, &parents);
         span
     }
 
@@ -258,7 +254,7 @@ fn fail<M>(
         }
         _ => ("failed", longest, false),
     };
-    Span::current().record("otel.status_code", "error");
+    conventions::failed(&Span::current(), outcome);
     // Races and outages hit many keys at once, so they are worth a line only once they last.
     if state.failures.is_power_of_two() && (!expected || state.failures >= 32) {
         tracing::warn!(worker = cx.engine.name, key = %cx.key, attempt = state.failures, "reconcile failed: {halt}");

@@ -12,7 +12,10 @@ use kubebus_protocol::{
     feed::{Feed, FeedState, Op, Outline},
     intent::{Cause, Target},
 };
-use kubebus_telemetry::metrics::{self, Counter, Gauge, KeyValue};
+use kubebus_telemetry::{
+    conventions,
+    metrics::{self, Counter, Gauge, KeyValue},
+};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
@@ -29,6 +32,8 @@ use crate::{
 static COMPLETE: LazyLock<Gauge<i64>> = LazyLock::new(|| {
     metrics::gauge("kubebus.cache.complete", "1 while a worker's cache has all of its feed")
 });
+static STALLED: LazyLock<Gauge<i64>> =
+    LazyLock::new(|| metrics::gauge("kubebus.cache.stalled", "1 while a worker gets no marks of its feed"));
 static OBJECTS: LazyLock<Gauge<i64>> =
     LazyLock::new(|| metrics::gauge("kubebus.cache.objects", "Objects in a worker's cache"));
 static MARKS: LazyLock<Counter<u64>> =
@@ -71,7 +76,9 @@ impl<T: Data> AnyCache for Cache<T> {
                 KeyValue::new("feed", self.feed.id().to_string()),
             ];
             COMPLETE.record(0, &labels);
+            STALLED.record(0, &labels);
             MARKS.add(0, &labels);
+            UNREADABLE.add(0, &labels);
             let mut sink = Updater { cache: &self, engine: &engine, loading: None, labels };
             let following = self.stop.run_until_cancelled(follow(&bus, &self.feed, &mut sink));
             engine.stopped.run_until_cancelled(following).await;
@@ -80,6 +87,7 @@ impl<T: Data> AnyCache for Cache<T> {
             OBJECTS.record(0, &sink.labels);
             // A feed that is no longer wanted lacks nothing, and must not look stalled.
             COMPLETE.record(1, &sink.labels);
+            STALLED.record(0, &sink.labels);
         })
     }
 
@@ -216,6 +224,8 @@ impl<T: Data> Sink for Updater<'_, T> {
     }
 
     fn change(&mut self, change: Change) {
+        let [_, feed] = &self.labels;
+        conventions::consumed(&feed.value.as_str());
         let key = Key::new(&change.namespace, &change.name);
         let slot = self.slot(&key, &change);
         if let Some(table) = &mut self.loading {
@@ -246,6 +256,7 @@ impl<T: Data> Sink for Updater<'_, T> {
         };
         self.log(&old, status);
         COMPLETE.record(complete.into(), &self.labels);
+        STALLED.record(status.stalled.into(), &self.labels);
         if let Some(replaced) = replaced {
             self.announce_differences(&replaced);
         }

@@ -2,6 +2,7 @@
 //!
 //! Call [`Telemetry::start`] first in `main`, and [`Telemetry::finish`] last.
 
+pub mod conventions;
 mod health;
 mod http;
 mod log;

@@ -87,3 +87,20 @@ impl Providers {
         _ = tokio::time::timeout(Duration::from_secs(2), flushed).await;
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_metric_stops_at_2000_series_and_loses_no_count() {
+        let providers = Providers::new("test").unwrap();
+        let counter = crate::metrics::counter("flood", "Names without end");
+        (0..5000).for_each(|name| counter.add(1, &[KeyValue::new("name", name)]));
+        let page = prometheus::TextEncoder::new().encode_to_string(&providers.registry.gather()).unwrap();
+        let series = page.lines().filter(|line| line.starts_with("flood_total{"));
+        let counts: Vec<u64> = series.map(|line| line.rsplit(' ').next().unwrap().parse().unwrap()).collect();
+        assert_eq!((counts.len(), counts.iter().sum()), (2001, 5000));
+        assert!(page.contains(r#"flood_total{otel_metric_overflow="true"} 3000"#));
+    }
+}

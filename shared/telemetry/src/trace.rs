@@ -8,6 +8,9 @@ use opentelemetry_sdk::trace::{IdGenerator, RandomIdGenerator};
 use tracing::Span;
 use tracing_opentelemetry::OpenTelemetrySpanExt;
 
+/// One in this many heartbeats is exported as a trace.
+const HEARTBEAT_SAMPLING: u32 = 100;
+
 /// The `traceparent` that continues `span`, if it is part of a trace.
 pub fn parent_of(span: &Span) -> Option<String> {
     let context = span.context();
@@ -28,6 +31,22 @@ pub fn continue_from(span: &Span, traceparent: &str) {
 pub fn link(span: &Span, traceparent: &str) {
     if let Some(other) = parse(traceparent) {
         span.add_link(other);
+    }
+}
+
+/// Makes a span that has not been entered continue one of several traces, and links it to the others.
+/// The first that is exported is preferred, so that a change is not lost by merging with a heartbeat.
+pub fn continue_from_any(span: &Span, traceparents: &[&str]) {
+    let exported = traceparents.iter().find(|parent| parse(parent).is_some_and(|parent| parent.is_sampled()));
+    let Some(parent) = exported.or(traceparents.first()) else { return };
+    continue_from(span, parent);
+    traceparents.iter().filter(|other| *other != parent).for_each(|other| link(span, other));
+}
+
+/// Makes a span that has not been entered begin a trace that is exported only one time in a hundred.
+pub fn sample_as_heartbeat(span: &Span) {
+    if fastrand::u32(..HEARTBEAT_SAMPLING) != 0 {
+        continue_from(span, &unsampled());
     }
 }
 
@@ -58,7 +77,37 @@ fn parse(traceparent: &str) -> Option<SpanContext> {
 
 #[cfg(test)]
 mod tests {
+    use opentelemetry::trace::TracerProvider;
+    use tracing_subscriber::layer::SubscriberExt;
+
     use super::*;
+
+    /// The `traceparent` of a span that `begin` has placed.
+    fn placed(begin: impl FnOnce(&Span)) -> SpanContext {
+        let tracer = opentelemetry_sdk::trace::SdkTracerProvider::builder().build().tracer("test");
+        let subscriber =
+            tracing_subscriber::registry().with(tracing_opentelemetry::layer().with_tracer(tracer));
+        tracing::subscriber::with_default(subscriber, || {
+            let span = tracing::info_span!("pass");
+            begin(&span);
+            parse(&parent_of(&span).unwrap()).unwrap()
+        })
+    }
+
+    #[test]
+    fn a_change_that_is_merged_with_a_heartbeat_keeps_its_trace() {
+        let change = "00-0000000000000000000000000000002a-0000000000000007-01";
+        let span = placed(|span| continue_from_any(span, &[&unsampled(), change]));
+        assert_eq!((span.trace_id(), span.is_sampled()), (TraceId::from(42), true));
+        assert!(!placed(|span| continue_from_any(span, &[&unsampled()])).is_sampled());
+    }
+
+    #[test]
+    fn about_one_heartbeat_in_a_hundred_is_exported() {
+        fastrand::seed(1);
+        let exported = (0..2000).filter(|_| placed(sample_as_heartbeat).is_sampled()).count();
+        assert!((8..=40).contains(&exported), "{exported}");
+    }
 
     #[test]
     fn only_a_well_formed_traceparent_is_continued() {

@@ -6,10 +6,12 @@ use std::time::Duration;
 use axum::body::Body;
 use axum::extract::State;
 use axum::http::StatusCode;
+use axum::middleware::from_fn;
 use axum::routing::post;
 use axum::{Json, Router};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use http_body_util::{BodyExt, LengthLimitError, Limited};
+use kubebus_runtime::telemetry::conventions::observe_request;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::sync::Semaphore;
@@ -74,6 +76,7 @@ pub(super) fn router<A: Admission>(admission: A) -> Router {
     Router::new()
         .route("/mutate-pod", route(Hook::Mutate))
         .route("/validate-persistentpodstate", route(Hook::Validate))
+        .route_layer(from_fn(observe_request))
         .with_state(Arc::new(Shared { admission, requests: Semaphore::new(MAX_REQUESTS) }))
 }
 

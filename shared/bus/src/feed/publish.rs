@@ -14,6 +14,7 @@ use kubebus_protocol::{
     feed::{Feed, FeedId, Mark, Op, Outline},
     header::OP,
 };
+use kubebus_telemetry::conventions;
 use serde_json::json;
 use tokio::sync::watch;
 
@@ -138,7 +139,16 @@ impl Publisher {
             let headers = if change.op == Op::Delete { expiring(headers) } else { headers };
             (self.bus.subjects().object(&self.id, &change.namespace, &change.name), headers, change.body)
         });
-        self.append(messages.collect()).await
+        let messages: Vec<_> = messages.collect();
+        let (count, began) = (messages.len(), std::time::Instant::now());
+        let stored = self.append(messages).await;
+        let error = stored.as_ref().err().map(|error| match error {
+            Error::Conflict => "conflict",
+            Error::Timeout(_) => "timeout",
+            _ => "unavailable",
+        });
+        conventions::sent("publish", self.id.as_str(), count, began, error);
+        stored
     }
 
     async fn append(&mut self, mut messages: Vec<(String, HeaderMap, Bytes)>) -> Result<(), Error> {
