@@ -3,6 +3,8 @@
 #![allow(clippy::expect_used, clippy::panic, clippy::unwrap_used, reason = "a panic is how a test fails")]
 
 mod crds;
+mod foundation;
+mod lease_renewer;
 mod sandbox;
 
 use kubebus_sandbox::{Builder, Sandbox};

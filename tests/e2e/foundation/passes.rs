@@ -1,0 +1,204 @@
+//! The runtime, through workers written against its public API.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
+
+use kubebus_runtime::{Context, Feed, Halt, Host, Key, Metadata, Plan, Store, Target, Worker};
+use kubebus_sandbox::{Proxy, Sandbox, consistently, eventually, eventually_eq};
+use parking_lot::Mutex;
+use serde::Deserialize;
+use serde_json::{Value, json};
+use tokio_util::task::AbortOnDropHandle;
+
+use super::{config_map, config_maps, host};
+
+#[derive(Default, PartialEq, Deserialize)]
+#[serde(default)]
+struct Map {
+    metadata: Metadata,
+    data: Data,
+}
+
+#[derive(Default, PartialEq, Deserialize)]
+#[serde(default)]
+struct Data {
+    count: String,
+    /// Any other text makes the object undecodable.
+    mode: Option<Mode>,
+}
+
+#[derive(PartialEq, Deserialize)]
+enum Mode {
+    Panic,
+}
+
+type Log<T> = Arc<Mutex<Vec<T>>>;
+
+/// A replica of a worker whose keys are the ConfigMaps of the namespace that has its name.
+fn replica(
+    sb: &Sandbox,
+    name: &str,
+    decide: impl Fn(&Context, &Store<Map>) -> Result<Plan, Halt> + Send + Sync + 'static,
+) -> (Host, AbortOnDropHandle<()>) {
+    let (mut worker, host) = (Worker::new(name, "test"), host(&sb.nats_url()));
+    let maps = worker.feed::<Map>(config_maps(name)).keys(|map| [map.key()]);
+    let maps = maps.index("group", |map| map.metadata.labels.get("group").cloned()).build();
+    let running = worker.run(host.clone(), move |cx| decide(cx, &maps));
+    (host, AbortOnDropHandle::new(tokio::spawn(async { running.await.unwrap() })))
+}
+
+async fn count(sb: &Sandbox, key: &str, expected: &str) {
+    eventually_eq(key, expected, async || sb.api().field("v1", "ConfigMap", key, "/data/count").await).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn the_runtime_keeps_its_promises() {
+    let sb = crate::sandbox().start().await;
+    for namespace in ["sharded", "tracked", "faulty", "dynamic", "counting"] {
+        sb.api().create_namespace(namespace).await;
+    }
+    let (proxy, kubeconfig) = sb.control_plane().proxy().await;
+    let _services = tokio::join!(
+        sb.kubebus(["watcher"]).kubeconfig(kubeconfig).start(),
+        sb.kubebus(["writer", "--allow-worker=*"]).start()
+    );
+    tokio::join!(
+        each_key_has_one_owner_and_is_handed_over(&sb),
+        a_change_to_anything_read_runs_the_key(&sb),
+        a_panic_or_a_bad_object_costs_one_key(&sb),
+        feeds_and_gets_can_be_asked_for_in_a_pass(&sb),
+    );
+    a_key_reads_its_own_writes_though_the_feed_is_late(&sb, &proxy).await;
+}
+
+async fn each_key_has_one_owner_and_is_handed_over(sb: &Sandbox) {
+    sb.api()
+        .create_all((0..40).map(|number| config_map("sharded", &format!("c{number}"), Value::Null)).collect())
+        .await;
+    let start = || {
+        let passes = Log::<Key>::default();
+        let log = passes.clone();
+        let running = replica(sb, "sharded", move |cx, _| {
+            log.lock().push(cx.key().clone());
+            Ok(Plan::none().again_in(Duration::from_millis(100)))
+        });
+        (passes, running)
+    };
+    let ((first, _running), (second, (leaving, left))) = (start(), start());
+    let take = |log: &Log<Key>| BTreeSet::from_iter(log.lock().drain(..));
+    eventually("the timers of every key to run on one replica each", async || {
+        let (first, second) = (take(&first), take(&second));
+        !first.is_empty()
+            && !second.is_empty()
+            && first.is_disjoint(&second)
+            && first.len() + second.len() == 40
+    })
+    .await;
+    leaving.shutdown.cancel();
+    left.await.unwrap();
+    eventually_eq("the keys of the remaining replica", 40, async || {
+        BTreeSet::from_iter(first.lock().iter().cloned()).len()
+    })
+    .await;
+}
+
+fn grouped(namespace: &str, name: &str, data: Value) -> Value {
+    let mut object = config_map(namespace, name, data);
+    object["metadata"]["labels"] = json!({"group": "head"});
+    object
+}
+
+/// Writes into each object how many others name it as their group.
+fn count_members(cx: &Context, maps: &Store<Map>) -> Result<Plan, Halt> {
+    let Some(map) = cx.get(maps, cx.key())? else { return Ok(Plan::none()) };
+    assert!(map.data.data.mode != Some(Mode::Panic), "this panic is part of the test");
+    let count = cx.list(maps, "group", &map.name)?.len().to_string();
+    Ok(Plan::none().write_if(map.data.data.count != count, || map.patch(json!({"data": {"count": count}}))))
+}
+
+async fn a_change_to_anything_read_runs_the_key(sb: &Sandbox) {
+    let _running = replica(sb, "tracked", count_members);
+    sb.api().create(config_map("tracked", "head", Value::Null)).await;
+    count(sb, "tracked/head", "0").await;
+    sb.api().create_all(["a", "b"].map(|name| grouped("tracked", name, Value::Null)).into()).await;
+    count(sb, "tracked/head", "2").await;
+    sb.api().patch("v1", "ConfigMap", "tracked/a", json!({"metadata": {"labels": {"group": "b"}}})).await;
+    count(sb, "tracked/head", "1").await;
+    count(sb, "tracked/b", "1").await;
+    sb.api().delete("v1", "ConfigMap", "tracked/b").await;
+    count(sb, "tracked/head", "0").await;
+}
+
+async fn a_panic_or_a_bad_object_costs_one_key(sb: &Sandbox) {
+    let objects = vec![
+        config_map("faulty", "panics", json!({"mode": "Panic"})),
+        grouped("faulty", "undecodable", json!({"mode": "?"})),
+        config_map("faulty", "head", Value::Null),
+        config_map("faulty", "sound", Value::Null),
+    ];
+    sb.api().create_all(objects).await;
+    let _running = replica(sb, "faulty", count_members);
+    count(sb, "faulty/sound", "0").await;
+    consistently(
+        "a list with an unreadable member to be unknown, not short",
+        Duration::from_secs(1),
+        async || sb.api().field("v1", "ConfigMap", "faulty/head", "/data/count").await.is_null(),
+    )
+    .await;
+    for name in ["panics", "undecodable"] {
+        sb.api().patch("v1", "ConfigMap", &format!("faulty/{name}"), json!({"data": {"mode": null}})).await;
+        count(sb, &format!("faulty/{name}"), "0").await;
+    }
+    count(sb, "faulty/head", "1").await;
+}
+
+async fn feeds_and_gets_can_be_asked_for_in_a_pass(sb: &Sandbox) {
+    let mut worker = Worker::new("dynamic", "test");
+    let maps = worker.feed::<Map>(config_maps("dynamic")).keys(|map| [map.key()]).build();
+    let others = worker.feed_set::<BTreeMap<String, Value>>().build();
+    let running = worker.run(host(&sb.nats_url()), move |cx| {
+        let Some(map) = cx.get(&maps, cx.key())? else { return Ok(Plan::none()) };
+        let accounts =
+            cx.all(&cx.store(&others, &Feed::new("v1", "ServiceAccount").namespace(&map.namespace))?)?;
+        let namespace = cx.fresh::<Value>(Target::new("v1", "Namespace", "", &map.name))?;
+        let count = format!("{} {}", accounts.len(), namespace.is_some());
+        Ok(Plan::none()
+            .write_if(map.data.data.count != count, || map.patch(json!({"data": {"count": count}}))))
+    });
+    let _running = AbortOnDropHandle::new(tokio::spawn(running));
+    sb.api()
+        .create_all(["default", "nowhere"].map(|name| config_map("dynamic", name, Value::Null)).into())
+        .await;
+    count(sb, "dynamic/default", "1 true").await;
+    sb.api().create(json!({"apiVersion": "v1", "kind": "ServiceAccount", "metadata": {"namespace": "dynamic", "name": "x"}})).await;
+    count(sb, "dynamic/nowhere", "2 false").await;
+}
+
+async fn a_key_reads_its_own_writes_though_the_feed_is_late(sb: &Sandbox, proxy: &Proxy) {
+    sb.api().create(config_map("counting", "a", json!({"count": "0"}))).await;
+    let (read, limit) = (Log::<u32>::default(), Arc::new(Mutex::new(20)));
+    let (log, ceiling) = (read.clone(), limit.clone());
+    let _running = replica(sb, "counting", move |cx, maps| {
+        let Some(map) = cx.get(&maps.last_known(), cx.key())? else { return Ok(Plan::none()) };
+        let count: u32 = map.data.data.count.parse().unwrap();
+        if count >= *ceiling.lock() {
+            return Ok(Plan::none().again_in(Duration::from_millis(50)));
+        }
+        log.lock().push(count);
+        Ok(Plan::from(map.patch(json!({"data": {"count": (count + 1).to_string()}})))
+            .again_in(Duration::ZERO))
+    });
+    count(sb, "counting/a", "20").await;
+    proxy.stall();
+    *limit.lock() = 22;
+    count(sb, "counting/a", "22").await;
+    let mut read = read.lock().clone();
+    // On a starved machine a paused replica retries a write that it never sent.
+    let passes = read.len();
+    read.dedup();
+    assert_eq!(read, Vec::from_iter(0..22));
+    assert!(passes <= 26, "{passes} passes made 22 writes");
+}
