@@ -1,6 +1,6 @@
 //! `kubebus crds`.
 
-use kubebus_sandbox::{Api, Output, Port, Sandbox};
+use kubebus_sandbox::{Api, Output, Port, Sandbox, eventually};
 use serde_json::{Value, json};
 
 const V1: &str = "apiextensions.k8s.io/v1";
@@ -12,7 +12,7 @@ const WAYS: [&[&str]; 4] =
     [&["apply"], &["apply", "--server-side", "--force-conflicts"], &["replace"], &["create"]];
 
 /// Cluster API's own CRD, as far as kubebus can tell.
-fn theirs() -> String {
+fn theirs(conversion: Value) -> String {
     let schema = json!({"openAPIV3Schema": {"type": "object", "description": "The real thing."}});
     let crd = json!({
         "apiVersion": V1,
@@ -21,6 +21,7 @@ fn theirs() -> String {
         "spec": {
             "group": "cluster.x-k8s.io",
             "scope": "Namespaced",
+            "conversion": conversion,
             "names": {"kind": "Cluster", "plural": "clusters"},
             "versions": [{"name": "v1beta2", "served": true, "storage": true, "schema": schema}],
         },
@@ -64,7 +65,7 @@ async fn our_crds_install_and_update_but_never_replace_another_projects() {
     assert_eq!(spec(api, machines).await, current);
 
     // Cluster API arrives later, and takes its CRD over.
-    kubectl(&sandbox, &["apply"], &theirs()).await.success();
+    kubectl(&sandbox, &["apply"], &theirs(json!({"strategy": "None"}))).await.success();
     let untouched = spec(api, CLUSTERS).await;
     let installed = crds(&sandbox, &["--install"]).await;
     assert!(installed.stderr.contains(&format!("{CLUSTERS} is left as it is")), "{}", installed.stderr);
@@ -76,6 +77,19 @@ async fn our_crds_install_and_update_but_never_replace_another_projects() {
         assert!(refused.stderr.contains(CLUSTERS), "{way:?}: {}", refused.stderr);
         assert_eq!(spec(api, CLUSTERS).await, untouched, "{way:?}");
     }
+
+    // A file that is applied server-side again and again, as GitOps tools do, and made the CRD itself.
+    api.delete(V1, KIND, CLUSTERS).await;
+    eventually("the CRD to go", async || api.get(V1, KIND, CLUSTERS).await.is_none()).await;
+    kubectl(&sandbox, WAYS[1], &saved).await;
+    assert_eq!(spec(api, CLUSTERS).await["names"]["shortNames"], json!(["cl"]));
+    let unused = Port::reserve();
+    let webhook =
+        json!({"conversionReviewVersions": ["v1"], "clientConfig": {"url": format!("https://{unused}")}});
+    api.apply_yaml(&theirs(json!({"strategy": "Webhook", "webhook": webhook}))).await;
+    let untouched = spec(api, CLUSTERS).await;
+    kubectl(&sandbox, WAYS[1], &saved).await;
+    assert_eq!(spec(api, CLUSTERS).await, untouched);
 }
 
 #[tokio::test]

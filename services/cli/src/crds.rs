@@ -109,10 +109,13 @@ fn is_ours(crd: &Value) -> bool {
 
 /// Guards a CRD, because what is printed may be applied at another time or to another cluster.
 fn manifest(Wanted { mut crd, installed }: Wanted) -> Value {
+    // The guards below let a file write again to a CRD that began as ours. If the other project has taken
+    // that over, this clashes with its conversion webhook.
+    crd["spec"]["conversion"] = json!({"strategy": "None"});
     match installed {
         // Not the resourceVersion: kubectl would record that, and fail on the next manifest that lacks it.
         Some(ours) => crd["metadata"]["uid"] = ours["metadata"]["uid"].clone(),
-        // The API server drops this field from a new object, and refuses to add it to an existing one.
+        // The API server accepts this field on a new object, and refuses to add it to an existing one.
         None => crd["metadata"]["deletionGracePeriodSeconds"] = 0.into(),
     }
     crd
