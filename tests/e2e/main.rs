@@ -2,6 +2,7 @@
 
 #![allow(clippy::expect_used, clippy::panic, clippy::unwrap_used, reason = "a panic is how a test fails")]
 
+mod cluster_aggregator;
 mod crds;
 mod foundation;
 mod lease_renewer;

@@ -2,6 +2,7 @@
 
 #![allow(clippy::expect_used, clippy::panic, clippy::unwrap_used, reason = "a panic is how a run fails")]
 
+mod clusters;
 mod nodes;
 
 use std::path::PathBuf;
@@ -22,6 +23,8 @@ struct Args {
 
 #[derive(Subcommand)]
 enum Run {
+    /// A fleet of Clusters converges under two replicas, and restarting them writes nothing.
+    Clusters(clusters::Args),
     /// Simulated nodes stay Ready while a replica of each service is killed in turn.
     Nodes(nodes::Args),
 }
@@ -37,6 +40,7 @@ async fn main() -> ExitCode {
     };
     let sandbox = Sandbox::builder().kubebus(kubebus);
     let passed = match args.run {
+        Run::Clusters(args) => clusters::run(sandbox, args).await,
         Run::Nodes(args) => nodes::run(sandbox, args).await,
     };
     if passed { ExitCode::SUCCESS } else { ExitCode::FAILURE }

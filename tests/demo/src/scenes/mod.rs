@@ -2,6 +2,7 @@
 //!
 //! It waits for each result that it reports, so playing it is also what `--verify` checks.
 
+mod clusters;
 mod nodes;
 mod pipeline;
 
@@ -11,4 +12,5 @@ use crate::stage::Stage;
 pub async fn play(stage: &mut Stage) {
     pipeline::play(stage).await;
     nodes::play(stage).await;
+    clusters::play(stage).await;
 }

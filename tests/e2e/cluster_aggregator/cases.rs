@@ -1,0 +1,94 @@
+//! Cases derived from Cluster API's tests, on Cluster API's own CRDs. Both are kept outside this repository.
+
+use std::path::Path;
+
+use futures::future::join_all;
+use kubebus_sandbox::{Api, condition, consistently, eventually};
+use serde_json::{Value, json};
+
+use super::changes::A_WHILE;
+use super::{Space, V1BETA2, replica};
+
+#[tokio::test]
+async fn the_reference_cases_pass_on_upstreams_crds() {
+    let data = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../../shared/data");
+    let Ok(cases) = std::fs::read_to_string(data.join("cluster-status/cases.jsonl")) else {
+        eprintln!("skipped: there is no reference data in {}", data.display());
+        return;
+    };
+    let sandbox = crate::sandbox().start().await;
+    let api = sandbox.api();
+    for file in std::fs::read_dir(data.join("crds/cluster-api")).unwrap() {
+        api.apply_yaml(&std::fs::read_to_string(file.unwrap().path()).unwrap()).await;
+    }
+    let (crd, name) = ("CustomResourceDefinition", "kubeadmcontrolplanes.controlplane.cluster.x-k8s.io");
+    api.patch("apiextensions.k8s.io/v1", crd, name, json!({"metadata": {"labels": {V1BETA2: "v1beta2"}}}))
+        .await;
+    let _services = (sandbox.start_services(["watcher", "writer"]).await, replica(&sandbox, "worker").await);
+
+    let cases: Vec<Value> = cases.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
+    assert!(cases.len() >= 31);
+    join_all(cases.iter().enumerate().map(|(number, case)| play(api, number, case))).await;
+    what_the_schema_would_refuse_is_made_to_fit(api).await;
+}
+
+async fn play(api: &Api, number: usize, case: &Value) {
+    let space = Space::empty(api, &format!("case-{number}")).await;
+    let mut uids: Vec<(String, String)> = Vec::new();
+    for object in case["objects"].as_array().unwrap() {
+        let text =
+            uids.iter().fold(object.to_string(), |text, (placeholder, uid)| text.replace(placeholder, uid));
+        let created = space.create(serde_json::from_str(&text).unwrap()).await;
+        let [kind, name] =
+            [&created["kind"], &created["metadata"]["name"]].map(|field| field.as_str().unwrap());
+        uids.push((format!(r#""$uid:{kind}/{name}""#), created["metadata"]["uid"].to_string()));
+    }
+    let check = async || meets(&space.cluster("c").await, &case["expect"]);
+    let name = case["name"].as_str().unwrap();
+    eventually(name, check).await;
+    consistently(name, A_WHILE, check).await;
+}
+
+/// An expected null is an absent field, and a field that is not expected is not checked.
+fn meets(cluster: &Value, expected: &Value) -> Result<(), String> {
+    let has = |seen: &Value, fields: &Value| {
+        fields.as_object().into_iter().flatten().all(|(name, value)| seen[name] == *value)
+    };
+    let mut conditions = expected["conditions"].as_array().into_iter().flatten();
+    let is_met = !condition(cluster, "RollingOut").is_null()
+        && ["workers", "controlPlane"].iter().all(|block| has(&cluster["status"][block], &expected[block]))
+        && conditions.all(|fields| has(condition(cluster, fields["type"].as_str().unwrap()), fields));
+    if is_met { Ok(()) } else { Err(format!("{} instead of {expected}", cluster["status"])) }
+}
+
+async fn what_the_schema_would_refuse_is_made_to_fit(api: &Api) {
+    let foreign: Value =
+        (0..25).map(|n| super::space::reported(&format!("Foreign{n}"), "True", "")).collect();
+    let space =
+        Space::new(api, "limits", json!({"spec": {"paused": false}, "status": {"conditions": foreign}}))
+            .await;
+    for minor in 0..33 {
+        let infrastructure = json!({"apiGroup": "example.com", "kind": "Host", "name": "host"});
+        let spec = json!({
+            "clusterName": "c",
+            "bootstrap": {"dataSecretName": "boot"},
+            "infrastructureRef": infrastructure,
+            "version": format!("v1.{minor}.0"),
+        });
+        let message = format!("{minor} {}", "x".repeat(20_000));
+        let conditions = ["HealthCheckSucceeded", "OwnerRemediated"]
+            .map(|name| super::space::reported(name, "False", &message));
+        let fields =
+            json!({"metadata": space.owned().await, "spec": spec, "status": {"conditions": conditions}});
+        space.add("Machine", &format!("m{minor}"), fields).await;
+    }
+    space.has("c", "/workers/replicas", json!(33)).await;
+    let cluster = space.cluster("c").await;
+    assert_eq!(cluster["status"]["workers"]["versions"].as_array().unwrap().len(), 32);
+    assert_eq!(cluster["status"]["conditions"].as_array().unwrap().len(), 32);
+    assert_eq!(condition(&cluster, "Remediating")["message"].as_str().unwrap().len(), 32_768);
+    let warned = async || {
+        api.list("v1", "Event", "limits").await.iter().any(|event| event["reason"] == "TooManyConditions")
+    };
+    eventually("a warning", warned).await;
+}

@@ -1,0 +1,64 @@
+//! cluster-aggregator, through the whole pipeline.
+
+mod cases;
+mod changes;
+mod control_planes;
+mod outages;
+mod reports;
+mod space;
+
+use kubebus_sandbox::{Api, Sandbox, Service, eventually};
+use serde_json::Value;
+
+use space::{Space, V1BETA2};
+
+async fn replica(sandbox: &Sandbox, name: &str) -> Service {
+    sandbox.kubebus(["cluster-aggregator"]).name(name).start().await
+}
+
+/// How many status writes for Clusters the API server has had, those that changed nothing included.
+async fn status_writes(api: &Api) -> f64 {
+    let labels = [("resource", "clusters"), ("subresource", "status"), ("verb", "PATCH")];
+    api.metrics().await.sum("apiserver_request_total", &labels)
+}
+
+async fn delete_crd(api: &Api, name: &str) {
+    let (version, kind) = ("apiextensions.k8s.io/v1", "CustomResourceDefinition");
+    api.delete(version, kind, name).await;
+    eventually("the CRD to go", async || api.get(version, kind, name).await.is_none()).await;
+}
+
+#[tokio::test]
+async fn clusters_follow_their_descendants_on_our_own_crds() {
+    let sandbox = crate::sandbox().start().await;
+    let api = sandbox.api();
+    let _pipeline = sandbox.start_services(["watcher", "writer"]).await;
+    let mut replicas = [replica(&sandbox, "one").await, replica(&sandbox, "two").await];
+    replicas[0].logged("Cluster API's CRDs are not installed").await;
+    sandbox.kubebus(["crds", "--install"]).output().await.success();
+
+    tokio::join!(
+        reports::a_change_below_shows_without_a_resync(api),
+        reports::nothing_to_aggregate_is_no_error(api),
+        reports::silent_pools_add_no_noise(api),
+        reports::a_new_machine_makes_nothing_flicker(api),
+        reports::a_new_generation_is_stamped_on_our_conditions_alone(api),
+        changes::relabelling_and_deletion_reach_both_clusters(api),
+        changes::a_paused_cluster_freezes(api),
+        changes::a_terminating_cluster_is_still_aggregated(api),
+        changes::a_class_in_another_namespace_is_followed(api),
+        changes::beside_upstream_its_output_is_kept(api),
+        changes::a_rival_writer_loses_nothing(api),
+        control_planes::a_kind_is_followed_from_its_arrival_to_its_removal(api),
+        control_planes::the_older_contract_is_read_at_its_highest_version(api),
+        control_planes::a_kind_with_an_irregular_plural_is_found(api),
+        control_planes::bad_conditions_affect_one_cluster(api),
+    );
+    outages::a_kind_that_is_not_installed_has_no_objects(api).await;
+    outages::a_restart_writes_nothing(api, &mut replicas).await;
+}
+
+/// The one field of a Cluster's status that a JSON pointer names.
+fn status_field(cluster: &Value, pointer: &str) -> Value {
+    cluster["status"].pointer(pointer).cloned().unwrap_or_default()
+}
