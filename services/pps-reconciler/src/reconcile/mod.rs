@@ -6,7 +6,7 @@ mod target;
 
 use std::time::Duration;
 
-use kubebus_runtime::{Context, FeedState, Halt, Plan};
+use kubebus_runtime::{Code, Context, Feed, FeedState, Halt, Intent, Plan, Target};
 
 use crate::feeds::{Feeds, WHITELIST_KEY};
 use crate::objects::Reference;
@@ -31,13 +31,27 @@ fn report_whitelist(cx: &Context, feeds: &Feeds) -> Result<Plan, Halt> {
         Ok(whitelist) => whitelist,
         Err(error) => return Ok(config.warning("InvalidWhitelist", &error.to_string()).into()),
     };
-    let unreadable = whitelist.custom_feeds().filter_map(|feed| {
-        let cause = match cx.store(&feeds.workloads, &feed).and_then(|store| cx.served(&store)) {
-            Ok(None) => format!("the cluster does not serve it at version {:?}", feed.version),
-            Err(unknown) if unknown.state == FeedState::Forbidden => unknown.why,
-            _ => return None,
-        };
-        Some(config.warning("KindUnreadable", &format!("cannot follow {feed}: {cause}")))
-    });
-    Ok(Plan::none().write_all(unreadable))
+    let mut plan = Plan::none();
+    for feed in whitelist.custom_feeds() {
+        if let Some(cause) = why_unreadable(cx, feeds, &feed)? {
+            plan = plan.write(config.warning("KindUnreadable", &format!("cannot follow {feed}: {cause}")));
+        }
+    }
+    Ok(plan)
+}
+
+fn why_unreadable(cx: &Context, feeds: &Feeds, feed: &Feed) -> Result<Option<String>, Halt> {
+    Ok(match cx.store(&feeds.workloads, feed).and_then(|store| cx.served(&store)) {
+        Ok(Some(_)) => None,
+        Ok(None) => Some("the cluster does not serve it".into()),
+        Err(unknown) if unknown.state == FeedState::Forbidden => Some(unknown.why),
+        Err(_) if feed.version.is_empty() => None,
+        // A feed at a wrong version syncs for ever. A get, of any name, tells that from a slow start.
+        Err(_) => {
+            let api_version = format!("{}/{}", feed.group, feed.version);
+            let any = Target { api_version, kind: feed.kind.clone(), ..feeds.config_target() };
+            let refusal = cx.ask(Intent::get(any))?.err();
+            refusal.filter(|refusal| refusal.code == Code::NotServed).map(|refusal| refusal.message)
+        }
+    })
 }
