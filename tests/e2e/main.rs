@@ -6,6 +6,8 @@ mod cluster_aggregator;
 mod crds;
 mod foundation;
 mod lease_renewer;
+mod pod_simulator;
+mod pps;
 mod sandbox;
 
 use kubebus_sandbox::{Builder, Sandbox};

@@ -19,6 +19,7 @@ mod service;
 mod site;
 pub mod tools;
 mod wait;
+mod webhooks;
 
 pub use api::{Api, ApiError};
 pub use control_plane::ControlPlane;
