@@ -15,6 +15,8 @@ pub struct Cli {
 pub enum Command {
     /// Run the watcher, the writer and the workers in one process
     Up(Box<crate::up::Options>),
+    #[command(flatten)]
+    Inspect(crate::inspect::Command),
     /// Print or install minimal CRDs, for clusters without Cluster API or OpenKruise
     Crds(crate::crds::Options),
     /// Publish changes of Kubernetes objects as feeds

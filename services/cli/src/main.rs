@@ -2,6 +2,7 @@
 
 mod args;
 mod crds;
+mod inspect;
 mod local_nats;
 mod manifests;
 mod services;
@@ -31,6 +32,7 @@ async fn main() -> ExitCode {
 async fn run(command: Command) -> Result<ExitCode, Error> {
     match command {
         Command::Up(options) => up::run(*options).await,
+        Command::Inspect(command) => inspect::run(command).await,
         Command::Crds(options) => crds::run(options).await,
         Command::Watcher { options, kubernetes, process } => {
             serve("watcher", process, |host| kubebus_watcher::run(host, options, kubernetes)).await

@@ -3,6 +3,8 @@
 //! Every replica hears every want, so they all know the same feeds with nothing stored; claims then give
 //! each feed to one of them.
 
+mod checkup;
+mod kinds;
 mod object;
 mod relay;
 mod source;
@@ -46,6 +48,11 @@ pub async fn run(host: Host, options: Options, kubernetes: kubebus_kube::Options
     let Some(identity) = established.transpose()? else { return Ok(()) };
     // It stays cold until the identity's next check, by when it has heard of every feed.
     let member = Member::join(&bus, host.member, env!("CARGO_PKG_VERSION"), true, &host.health);
+    let (for_kinds, for_checkups) = (api.clone(), api.clone());
+    let _answering = [
+        bus.answer("kind", move |lookup| kinds::look_up(for_kinds.clone(), lookup)),
+        bus.answer("checkup", move |checkup| checkup::run(for_checkups.clone(), checkup)),
+    ];
     let wants = Wants::new(kubernetes.allow_kinds, options.retire_after);
     let watcher = Watcher { api, bus, wants, relays: BTreeMap::new() };
     started.pass();

@@ -6,6 +6,7 @@
 
 mod audit;
 mod call;
+mod checkup;
 mod claims;
 mod differ;
 mod door;
@@ -72,6 +73,7 @@ pub async fn run(host: Host, options: Options, kubernetes: kubebus_kube::Options
         subscribing.await.map_err(|error| kubebus_bus::Error::Client(error.to_string()))
     };
     let (mut intents, mut enrolments) = (subscribe("write").await?, subscribe("enrol").await?);
+    let _answering = checkup::start(&bus, &api, &options);
     let (audit, recorder) = audit::start(bus.clone(), options.audit_age);
     let (door, tasks) =
         (Arc::new(Door::new(bus.clone(), api, audit, &options, kubernetes.allow_kinds)), TaskTracker::new());

@@ -15,6 +15,7 @@ mod error;
 pub mod feed;
 mod member;
 mod options;
+mod questions;
 mod roster;
 mod stream;
 mod tail;

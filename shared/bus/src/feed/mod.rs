@@ -8,4 +8,4 @@ mod publish;
 pub use follow::{Sink, follow};
 pub use message::{Change, Incoming};
 pub use progress::Status;
-pub use publish::{MAX_BATCH, Publisher, feeds};
+pub use publish::{MAX_BATCH, Publisher, described_by, feeds};

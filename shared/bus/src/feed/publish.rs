@@ -32,10 +32,12 @@ const FEED_METADATA: &str = "kubebus.feed";
 /// The feeds that have a stream on this cluster's bus.
 pub async fn feeds(bus: &Bus) -> Result<Vec<Feed>, Error> {
     let streams = bus.streams(&bus.subjects().scoped("obj.>")).await?;
-    Ok(streams
-        .values()
-        .filter_map(|metadata| serde_json::from_str(metadata.get(FEED_METADATA)?).ok())
-        .collect())
+    Ok(streams.values().filter_map(described_by).collect())
+}
+
+/// The feed that a stream with this metadata holds.
+pub fn described_by(metadata: &std::collections::BTreeMap<String, String>) -> Option<Feed> {
+    serde_json::from_str(metadata.get(FEED_METADATA)?).ok()
 }
 
 /// The right to append to a feed's stream. After any error it must be dropped, and the feed taken anew.

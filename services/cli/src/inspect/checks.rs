@@ -1,0 +1,256 @@
+//! What `kubebus doctor` makes of the facts on the bus.
+
+use std::collections::BTreeSet;
+
+use kubebus_protocol::{inspect::Finding, shard::SHARDS};
+use serde_json::Value;
+
+use super::{
+    count,
+    jetstream::{Peer, Stream, Streams},
+    snapshot::{CORE, FeedStatus, Service, Snapshot, State},
+};
+
+/// Above the 1.5 MiB that etcd stores, with room for an intent's envelope.
+const ENOUGH_PAYLOAD: usize = 2_000_000;
+/// A follower is often a message behind, so only one that is also unheard for this long counts as lost.
+const UNHEARD_NANOS: u64 = 5_000_000_000;
+/// Messages that a reader may be behind by in an ordinary burst.
+const TOLERABLE_LAG: u64 = 10_000;
+
+fn mib(bytes: u64) -> String {
+    format!("{:.1} MiB", bytes as f64 / f64::from(1 << 20))
+}
+
+/// The first few of some names.
+fn some<'a>(names: impl IntoIterator<Item = &'a String>) -> Option<String> {
+    let names = Vec::from_iter(BTreeSet::from_iter(names).into_iter().map(String::as_str));
+    let (first, rest) = names.split_at(names.len().min(3));
+    let more = if rest.is_empty() { String::new() } else { format!(" and {} more", rest.len()) };
+    (!first.is_empty()).then(|| first.join(", ") + &more)
+}
+
+fn named(streams: &Streams, test: impl Fn(&Stream) -> bool) -> impl Iterator<Item = &String> {
+    streams.found.iter().filter(move |stream| test(stream)).map(|stream| &stream.config.name)
+}
+
+pub fn payload(limit: usize) -> Finding {
+    let message = format!("max_payload is {}", mib(limit as u64));
+    if limit >= ENOUGH_PAYLOAD {
+        return Finding::ok("nats", message);
+    }
+    let message = format!("{message}, so the largest objects are withheld, and their keys wait");
+    Finding::warning("nats", message, "set `max_payload: 4MB` in nats-server's configuration")
+}
+
+/// `account` is the answer to `$JS.API.INFO`.
+pub fn storage(account: &Value, streams: &Streams) -> Vec<Finding> {
+    let mut findings = Vec::new();
+    let tiers = account["tiers"].as_object().into_iter().flat_map(|tiers| tiers.values());
+    for usage in tiers.chain([account]) {
+        for (used, limit, unit) in
+            [("storage", "max_storage", "bytes of storage"), ("streams", "max_streams", "streams")]
+        {
+            let (used, limit) =
+                (usage[used].as_u64().unwrap_or(0), usage["limits"][limit].as_u64().unwrap_or(0));
+            let message = format!("the account uses {used} of its {limit} {unit}");
+            let fix = "raise the account's JetStream limits, or shorten the writer's --audit-age";
+            match used.saturating_mul(100).checked_div(limit) {
+                Some(98..) => findings.push(Finding::problem("nats", message, fix)),
+                Some(80..) => findings.push(Finding::warning("nats", message, fix)),
+                _ => {}
+            }
+        }
+    }
+    if let Some(names) = some(named(streams, |stream| stream.config.storage != "file")) {
+        let fix = "delete them, and kubebus makes them again in files";
+        findings.push(Finding::warning("nats", format!("streams are kept in memory: {names}"), fix));
+    }
+    if findings.is_empty() {
+        let bytes = mib(streams.found.iter().map(|stream| stream.state.bytes).sum());
+        findings
+            .push(Finding::ok("nats", format!("{bytes} stored in {}", count(streams.found.len(), "stream"))));
+    }
+    findings
+}
+
+pub fn replicas(clustered: bool, streams: &Streams) -> Vec<Finding> {
+    if !clustered {
+        let message = "NATS is a single server, so every worker pauses while it is down";
+        return vec![Finding::warning("nats", message, "in production, run a cluster of three")];
+    }
+    let leaderless = named(streams, |stream| stream.cluster.as_ref().is_none_or(|at| at.leader.is_empty()));
+    let is_lost =
+        |peer: &&Peer| peer.offline || peer.active > UNHEARD_NANOS || (peer.active == 0 && !peer.current);
+    let peers = streams.found.iter().flat_map(|stream| &stream.cluster).flat_map(|at| &at.replicas);
+    let findings = [
+        some(leaderless.chain(&streams.missing)).map(|names| {
+            Finding::problem(
+                "nats",
+                format!("streams have no leader: {names}"),
+                "bring back the NATS servers that are down",
+            )
+        }),
+        some(peers.filter(is_lost).map(|peer| &peer.name)).map(|names| {
+            let fix = "bring them back before another server fails";
+            Finding::warning("nats", format!("servers are not keeping their copies up: {names}"), fix)
+        }),
+        some(named(streams, |stream| stream.config.num_replicas < 3)).map(|names| {
+            let fix = "run `nats stream edit NAME --replicas 3` for each, and leave out --nats-replicas";
+            Finding::warning("nats", format!("streams would not outlast the loss of a server: {names}"), fix)
+        }),
+    ];
+    or_ok(findings.into_iter().flatten().collect(), "nats", "every stream has three or more copies".into())
+}
+
+fn or_ok(findings: Vec<Finding>, area: &str, message: String) -> Vec<Finding> {
+    if findings.is_empty() { vec![Finding::ok(area, message)] } else { findings }
+}
+
+pub fn system(snapshot: &Snapshot) -> Vec<Finding> {
+    let running = snapshot.services.iter().filter(|service| service.running().count() > 0).count();
+    let services = snapshot.services.iter().filter_map(|found| service(found, &snapshot.cluster)).collect();
+    let mut findings = or_ok(services, "services", format!("{} running", count(running, "service")));
+    let wanted = Vec::from_iter(snapshot.feeds.iter().filter(|feed| !feed.readers.is_empty()));
+    let feeds = wanted.iter().copied().filter_map(feed).collect();
+    findings.extend(or_ok(feeds, "feeds", format!("{} in use and up to date", count(wanted.len(), "feed"))));
+    findings.extend(snapshot.services.iter().flat_map(refusals));
+
+    let guards = &snapshot.guards;
+    findings.extend(guards.holds.iter().map(|(worker, hold)| {
+        Finding::warning(
+            "services",
+            format!("{worker} is {hold}"),
+            format!("when it is safe, run `kubebus resume {worker}`"),
+        )
+    }));
+    findings.extend(guards.fights.iter().map(|fight| {
+        Finding::warning("services", fight.to_string(), "leave those fields to one of the two controllers")
+    }));
+    if !guards.problem.is_empty() {
+        let fix = "let the writer get, create and patch the ConfigMap kubebus-holds in its --holds-namespace";
+        findings.push(Finding::problem("rbac", &guards.problem, fix));
+    }
+    findings.extend(snapshot.pools.iter().filter(|pool| !pool.problem.is_empty()).map(|pool| {
+        let fix = format!("check that leader-pool may get, create and patch the Lease {}", pool.lease);
+        Finding::problem("services", format!("pool {}: {}", pool.pool, pool.problem), fix)
+    }));
+    findings.extend(snapshot.unreadable.iter().map(|what| {
+        Finding::problem(
+            "nats",
+            format!("cannot read {what}"),
+            "check the NATS servers, and this user's permissions",
+        )
+    }));
+    findings
+}
+
+fn service(service: &Service, cluster: &str) -> Option<Finding> {
+    let (name, running) = (&service.name, service.running().count());
+    let logs = format!("read the log of {name}");
+    Some(if running == 0 && CORE.contains(&name.as_str()) {
+        let fix = format!("start `kubebus {name}`, or correct --cluster");
+        Finding::problem("services", format!("no {name} is running for the cluster {cluster:?}"), fix)
+    } else if running == 0 {
+        service.replicas_in(State::Silent).next()?;
+        Finding::warning(
+            "services",
+            format!("every replica of {name} has gone silent"),
+            logs + ", and start it again",
+        )
+    } else if service.replicas_in(State::Active).count() == 0 {
+        let message = format!("{name} is still loading, or cannot reach what it needs");
+        Finding::warning("services", message, format!("if this lasts, {logs}"))
+    } else {
+        let free = SHARDS.saturating_sub(service.shards.filter(|held| *held < SHARDS)?);
+        let message = format!("{name} has {} with no owner", count(free, "shard"));
+        Finding::warning("services", message, format!("if this outlasts a handover, {logs}"))
+    })
+}
+
+fn feed(feed: &FeedStatus) -> Option<Finding> {
+    let message = format!("feed {} is {}: {}", feed.name(), feed.state, feed.detail);
+    Some(match feed.state {
+        "forbidden" => Finding::problem(
+            "rbac",
+            message,
+            format!("let the watcher list and watch {}", feed.feed.kind_name()),
+        ),
+        "stalled" => Finding::problem("feeds", message, "check that a watcher runs and can write to NATS"),
+        "syncing" => Finding::warning("feeds", message, "if this lasts, read the log of the watcher"),
+        _ if feed.lag > TOLERABLE_LAG => {
+            let message = format!("a reader of feed {} is {} messages behind", feed.name(), feed.lag);
+            Finding::warning("feeds", message, format!("give more CPU to {}", feed.readers.join(" or ")))
+        }
+        _ => return None,
+    })
+}
+
+/// Refusals that trying again does not mend. They also cover workers whose needs the writer does not know.
+fn refusals(service: &Service) -> impl Iterator<Item = Finding> {
+    let fixes = [
+        ("forbidden", "`kubebus why` on its objects, or its log, names the missing right or the webhook"),
+        ("not-allowed", "add the kind that its log names to the writer's --allow-kinds"),
+    ];
+    fixes.into_iter().filter_map(|(code, fix)| {
+        let writes = count(usize::try_from(*service.last_minute.refusals.get(code)?).ok()?, "write");
+        Some(Finding::warning(
+            "rbac",
+            format!("{} had {writes} refused as {code} in the last minute", service.name),
+            fix,
+        ))
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use kubebus_protocol::inspect::Level;
+    use serde_json::json;
+
+    use super::*;
+
+    fn streams(found: Value) -> Streams {
+        Streams { found: serde_json::from_value(found).unwrap(), missing: Vec::new() }
+    }
+
+    #[test]
+    fn the_default_payload_limit_is_too_small_for_a_full_secret() {
+        assert_eq!([1 << 20, 2 << 20].map(|limit| payload(limit).level), [Level::Warning, Level::Ok]);
+    }
+
+    #[test]
+    fn storage_is_judged_against_the_accounts_limit_if_it_has_one() {
+        let level = |used, limit| {
+            storage(&json!({"storage": used, "limits": {"max_storage": limit}}), &Streams::default())[0].level
+        };
+        assert_eq!([level(500, -1), level(79, 100)], [Level::Ok; 2]);
+        assert_eq!([level(80, 100), level(100, 100)], [Level::Warning, Level::Problem]);
+    }
+
+    #[test]
+    fn a_clustered_stream_needs_a_leader_and_three_copies_that_are_heard_from() {
+        let judge = |copies, leader, peer: Value| {
+            let stream = json!({"config": {"name": "s", "num_replicas": copies}, "cluster": {"leader": leader, "replicas": [peer]}});
+            Vec::from_iter(replicas(true, &streams(json!([stream]))).into_iter().map(|found| found.message))
+                .join("; ")
+        };
+        let heard = json!({"name": "b", "active": 1000});
+        assert_eq!(judge(3, "a", heard.clone()), "every stream has three or more copies");
+        assert_eq!(judge(3, "", heard.clone()), "streams have no leader: s");
+        assert_eq!(judge(1, "a", heard), "streams would not outlast the loss of a server: s");
+        assert_eq!(
+            judge(3, "a", json!({"name": "b", "offline": true})),
+            "servers are not keeping their copies up: b"
+        );
+    }
+
+    #[test]
+    fn a_feed_matters_only_while_it_has_readers() {
+        let problems = |readers: Vec<String>| {
+            let feeds = vec![FeedStatus { state: "forbidden", readers, ..FeedStatus::default() }];
+            let findings = system(&Snapshot { feeds, ..Snapshot::default() });
+            findings.iter().filter(|finding| finding.level == Level::Problem).count()
+        };
+        assert_eq!([problems(vec![]), problems(vec!["w".into()])], [0, 1]);
+    }
+}

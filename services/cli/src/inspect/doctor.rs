@@ -1,0 +1,78 @@
+//! `kubebus doctor`: gathers findings from NATS, the bus's own state, the watcher and the writer.
+
+use std::process::ExitCode;
+
+use kubebus_bus::{Bus, Error as BusError};
+use kubebus_protocol::inspect::{Checkup, Finding, Level};
+
+use super::{
+    Common, Format, checks, count, jetstream,
+    print::Page,
+    snapshot::{CORE, Snapshot},
+};
+use crate::Error;
+
+const AREAS: [&str; 6] = ["nats", "services", "feeds", "rbac", "crds", "webhooks"];
+
+pub async fn run(common: Common) -> Result<ExitCode, Error> {
+    let mut findings = Vec::new();
+    let examined = async { examine(&common.connect().await?, &mut findings).await }.await;
+    if let Err(error) = examined {
+        let fix = match error {
+            BusError::Config(_) => return Err(error.into()),
+            BusError::OldServer(_) => "upgrade nats-server to 2.12 or newer",
+            BusError::NoJetStream => "start nats-server with --jetstream",
+            BusError::Client(_) => "start NATS, or correct NATS_URL and the --nats-* flags",
+            _ => "check that most NATS servers are up, and that this user may call $JS.API",
+        };
+        findings.push(Finding::problem("nats", error.to_string(), fix));
+    }
+    findings.sort_by_key(|finding| AREAS.iter().position(|area| *area == finding.area));
+    if common.output == Format::Json { Page::json(&findings)? } else { page(&findings) }.print()?;
+    let healthy = findings.iter().all(|finding| finding.level != Level::Problem);
+    Ok(if healthy { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+async fn examine(bus: &Bus, findings: &mut Vec<Finding>) -> Result<(), BusError> {
+    let server = bus.client().server_info();
+    findings.push(Finding::ok("nats", format!("NATS {} has JetStream", server.version)));
+    findings.push(checks::payload(server.max_payload));
+    let streams = jetstream::streams(bus).await?;
+    findings.extend(checks::storage(&bus.api("INFO", "").await?, &streams));
+    findings.extend(checks::replicas(server.cluster.is_some(), &streams));
+
+    let snapshot = Snapshot::read(bus, &streams).await;
+    findings.extend(checks::system(&snapshot));
+    let running = snapshot.services.iter().filter(|service| service.running().count() > 0);
+    let workers = running.filter(|service| !CORE.contains(&service.name.as_str()));
+    let checkup = Checkup { workers: workers.filter_map(|worker| worker.name.parse().ok()).collect() };
+    let ask = async |service, area, what| {
+        bus.ask(service, "checkup", &checkup).await.unwrap_or_else(|error| {
+            let fix = format!("run this again once a {service} is up and reaches the API server");
+            vec![Finding::problem(area, format!("cannot check {what}: {error}"), fix)]
+        })
+    };
+    let (kinds, rights) =
+        tokio::join!(ask("watcher", "crds", "CRDs and webhooks"), ask("writer", "rbac", "RBAC"));
+    findings.extend(kinds.into_iter().chain(rights));
+    Ok(())
+}
+
+fn page(findings: &[Finding]) -> Page {
+    let mut page = Page::default();
+    for Finding { level, area, message, fix, .. } in findings {
+        let level = match level {
+            Level::Ok => "ok",
+            Level::Warning => "WARNING",
+            Level::Problem => "PROBLEM",
+        };
+        page.line(format_args!("{level:<8} {area:<9} {message}"));
+        if !fix.is_empty() {
+            page.line(format_args!("{:<18} fix: {fix}", ""));
+        }
+    }
+    let of = |level, word| count(findings.iter().filter(|finding| finding.level == level).count(), word);
+    page.gap();
+    page.line(format_args!("{}, {}", of(Level::Problem, "problem"), of(Level::Warning, "warning")));
+    page
+}

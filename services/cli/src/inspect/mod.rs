@@ -1,0 +1,101 @@
+//! The commands that look into a running system. They need the bus and nothing else.
+
+mod checks;
+mod doctor;
+mod jetstream;
+pub mod print;
+mod snapshot;
+mod status;
+mod tail;
+mod why;
+
+use std::{io::ErrorKind, process::ExitCode};
+
+use clap::CommandFactory;
+use kubebus_bus::Bus;
+use kubebus_protocol::{
+    guard::OPERATOR,
+    inspect::{Kind, Lookup},
+    names::Name,
+};
+
+use crate::Error;
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Show services, feeds, pools, writes and refusals
+    Status(status::Options),
+    /// Print the changes of a kind as they happen
+    Tail(tail::Options),
+    /// Explain the recent writes to an object
+    Why(why::Options),
+    /// Check NATS, RBAC, CRDs and webhooks, and say how to fix what is wrong
+    Doctor(Common),
+    /// Print a shell's completion script
+    #[command(alias = "completion")]
+    Completions {
+        /// The shell
+        shell: clap_complete::Shell,
+    },
+}
+
+#[derive(clap::Args)]
+#[group(id = "inspect")]
+pub struct Common {
+    /// How to print
+    #[arg(short, long, env = "KUBEBUS_OUTPUT", value_enum, default_value_t, value_name = "FORMAT")]
+    output: Format,
+    #[command(flatten)]
+    bus: kubebus_bus::Options,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, clap::ValueEnum)]
+enum Format {
+    #[default]
+    Text,
+    Json,
+}
+
+impl Common {
+    async fn connect(&self) -> Result<Bus, kubebus_bus::Error> {
+        Bus::connect_once(&self.bus, OPERATOR).await
+    }
+}
+
+pub async fn run(command: Command) -> Result<ExitCode, Error> {
+    let result = match command {
+        Command::Status(options) => status::run(options).await,
+        Command::Tail(options) => tail::run(options).await,
+        Command::Why(options) => why::run(options).await,
+        Command::Doctor(common) => doctor::run(common).await,
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut crate::args::Cli::command(), "kubebus", &mut script);
+            print::write(&script).map(|()| ExitCode::SUCCESS).map_err(Error::from)
+        }
+    };
+    result.or_else(|error| match error.downcast_ref::<std::io::Error>() {
+        // The reader of a pipe has all that it wants.
+        Some(error) if error.kind() == ErrorKind::BrokenPipe => Ok(ExitCode::SUCCESS),
+        _ => Err(print::safe(&error.to_string()).into()),
+    })
+}
+
+/// The kinds that `spelling` may mean, best first.
+async fn kinds(bus: &Bus, spelling: &str) -> Result<Vec<Kind>, kubebus_bus::Error> {
+    bus.ask("watcher", "kind", &Lookup { spelling: spelling.into() }).await
+}
+
+fn no_such_kind(spelling: &str) -> Error {
+    format!("the cluster has no kind {spelling:?}; `kubectl api-resources` lists them").into()
+}
+
+/// A namespace flag's value, or the empty text.
+fn text_of(namespace: &Option<Name>) -> &str {
+    namespace.as_ref().map_or("", Name::as_str)
+}
+
+/// `n` things, such as `1 replica` or `2 replicas`.
+fn count(n: usize, thing: &str) -> String {
+    format!("{n} {thing}{}", if n == 1 { "" } else { "s" })
+}

@@ -1,0 +1,126 @@
+//! Output in which text from objects cannot drive a terminal, nor pass for a line of ours.
+
+use std::{
+    fmt::{Display, Write as _},
+    io::{self, Write},
+};
+
+use comfy_table::{Table, presets::NOTHING};
+use kubebus_protocol::diff::Diff;
+use serde::Serialize;
+
+/// Control characters, and those that reorder or break a line.
+fn is_active(c: char) -> bool {
+    c.is_control()
+        || matches!(c, '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
+/// `text` with every active character written as JSON would escape it. So JSON stays the same JSON.
+pub fn safe(text: &str) -> String {
+    text.chars().fold(String::with_capacity(text.len()), |mut safe, c| {
+        match c {
+            '\n' => safe.push_str("\\n"),
+            _ if is_active(c) => _ = write!(safe, "\\u{:04x}", u32::from(c)),
+            _ => safe.push(c),
+        }
+        safe
+    })
+}
+
+/// Writes to standard output at once.
+pub fn write(bytes: &[u8]) -> io::Result<()> {
+    let mut out = io::stdout().lock();
+    out.write_all(bytes).and_then(|()| out.flush())
+}
+
+/// Writes a line that is not part of the result to standard error.
+pub fn remark(line: impl Display) {
+    _ = writeln!(io::stderr(), "{}", safe(&line.to_string()));
+}
+
+/// A line for each field of a diff.
+pub fn fields(diff: &Diff) -> Vec<String> {
+    let lines = diff.fields.iter().map(|field| match diff.before_unknown {
+        true => format!("{}: ? -> {}", field.path, field.shown()[1]),
+        false => field.to_string(),
+    });
+    lines.chain((diff.omitted > 0).then(|| format!("and {} more", diff.omitted))).collect()
+}
+
+/// Lines that are safe to print.
+#[derive(Default)]
+pub struct Page(String);
+
+impl Page {
+    /// An indented JSON document.
+    pub fn json(value: &impl Serialize) -> io::Result<Self> {
+        let mut page = Self::default();
+        serde_json::to_string_pretty(value)?.lines().for_each(|line| page.line(line));
+        Ok(page)
+    }
+
+    /// JSON on one line, for a stream of values.
+    pub fn json_line(value: &impl Serialize) -> io::Result<Self> {
+        Ok(Self(safe(&serde_json::to_string(value)?) + "\n"))
+    }
+
+    pub fn line(&mut self, line: impl Display) {
+        self.0 += safe(&line.to_string()).trim_end_matches(' ');
+        self.0.push('\n');
+    }
+
+    /// Begins a new paragraph, unless the page is empty.
+    pub fn gap(&mut self) {
+        if !self.0.is_empty() {
+            self.0.push('\n');
+        }
+    }
+
+    /// A paragraph of aligned columns, unless there are no rows. An empty cell is a dash.
+    pub fn table<const N: usize>(&mut self, header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) {
+        let cell = |text: String| if text.is_empty() { "-".into() } else { safe(&text) };
+        let mut table = Table::new();
+        table.load_style(NOTHING).set_header(header).add_rows(rows.into_iter().map(|row| row.map(cell)));
+        table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
+        if !table.is_empty() {
+            self.gap();
+            table.lines().for_each(|line| self.line(line));
+        }
+    }
+
+    pub fn text(&self) -> &str {
+        &self.0
+    }
+
+    pub fn print(&self) -> io::Result<()> {
+        write(self.text().as_bytes())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    const HOSTILE: &str = "a\x1b[2J\u{9b}31m\x7f\r\nb\u{202e}é";
+
+    #[test]
+    fn text_from_objects_is_printed_as_text() {
+        let mut page = Page::default();
+        page.line(HOSTILE);
+        assert_eq!(page.text(), "a\\u001b[2J\\u009b31m\\u007f\\u000d\\nb\\u202eé\n");
+        page.table(["A", "B"], [[HOSTILE.into(), String::new()]]);
+        assert_eq!(page.text().lines().count(), 4);
+        assert!(!page.text().chars().any(|c| c != '\n' && is_active(c)));
+    }
+
+    #[test]
+    fn json_has_no_active_characters_and_reads_back_the_same() {
+        let value = json!({HOSTILE: [HOSTILE, "ends in \\"]});
+        for page in [Page::json(&value).unwrap(), Page::json_line(&value).unwrap()] {
+            assert!(!page.text().chars().any(|c| c != '\n' && is_active(c)));
+            assert_eq!(serde_json::from_str::<Value>(page.text()).unwrap(), value);
+        }
+    }
+}

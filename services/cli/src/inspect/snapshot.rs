@@ -1,0 +1,214 @@
+//! The state of a system, read from the bus. It is the JSON of `kubebus status`.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use futures::StreamExt;
+use kubebus_bus::{Bucket, Bus, Error};
+use kubebus_protocol::{
+    codec,
+    feed::{Feed, Mark, STALL_AFTER},
+    guard::Report,
+    inspect::{TRAFFIC, Traffic},
+    member::{CLAIM_PREFIX, ClaimEntry, MEMBER_PREFIX, MemberEntry, MemberState},
+    names::Name,
+};
+use kubebus_runtime::PoolStatus;
+use serde::Serialize;
+
+use super::jetstream::{Stream, Streams};
+
+pub const CORE: [&str; 2] = ["watcher", "writer"];
+const SHADOW_PREFIX: &str = "shadow.member.";
+const AT_ONCE: usize = 16;
+
+#[derive(Default, Serialize)]
+pub struct Snapshot {
+    pub cluster: String,
+    pub services: Vec<Service>,
+    pub feeds: Vec<FeedStatus>,
+    pub pools: Vec<PoolStatus>,
+    pub guards: Report,
+    /// What could not be read, and why.
+    pub unreadable: Vec<String>,
+}
+
+#[derive(Default, Serialize)]
+pub struct Service {
+    pub name: String,
+    pub replicas: Vec<Replica>,
+    /// How many shards are held by replicas that are not silent; `None` for a service that has none.
+    pub shards: Option<usize>,
+    pub last_minute: Traffic,
+}
+
+#[derive(Serialize)]
+pub struct Replica {
+    pub id: String,
+    pub version: String,
+    pub state: State,
+    /// Its shards, or a watcher's feeds.
+    pub claims: usize,
+    #[serde(skip)]
+    pub details: BTreeMap<String, String>,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum State {
+    Active,
+    /// It is loading its caches, or cannot reach the API server.
+    Cold,
+    /// Its timeout has passed, and no other replica has revoked it.
+    Silent,
+    Shadow,
+}
+
+#[derive(Default, Serialize)]
+pub struct FeedStatus {
+    pub id: String,
+    pub feed: Feed,
+    pub state: &'static str,
+    pub detail: String,
+    pub objects: u64,
+    pub mark_age_seconds: Option<f64>,
+    /// The messages that its slowest reader has yet to be sent.
+    pub lag: u64,
+    pub readers: Vec<String>,
+}
+
+impl Service {
+    pub fn replicas_in(&self, state: State) -> impl Iterator<Item = &Replica> {
+        self.replicas.iter().filter(move |replica| replica.state == state)
+    }
+
+    pub fn running(&self) -> impl Iterator<Item = &Replica> {
+        self.replicas_in(State::Active).chain(self.replicas_in(State::Cold))
+    }
+}
+
+impl FeedStatus {
+    pub fn name(&self) -> String {
+        format!("{}{}", self.feed, if self.feed.metadata_only { " (metadata)" } else { "" })
+    }
+}
+
+enum Part {
+    Service(Service),
+    Feed(Box<FeedStatus>),
+}
+
+impl Snapshot {
+    /// One stream that cannot be read does not hide the others.
+    pub async fn read(bus: &Bus, streams: &Streams) -> Self {
+        let mut all = Self { cluster: bus.subjects().cluster().to_string(), ..Self::default() };
+        all.unreadable.extend(streams.missing.iter().map(|name| format!("{name}: no server answers for it")));
+        let reads = streams.found.iter().map(async |stream| (&stream.config.name, part(bus, stream).await));
+        for (name, part) in futures::stream::iter(reads).buffered(AT_ONCE).collect::<Vec<_>>().await {
+            match part {
+                Ok(Some(Part::Service(service))) => all.services.push(service),
+                Ok(Some(Part::Feed(feed))) => all.feeds.push(*feed),
+                Ok(None) | Err(Error::NoStream) => {}
+                Err(error) => all.unreadable.push(format!("{name}: {error}")),
+            }
+        }
+        match kubebus_runtime::pools(bus).await {
+            Ok(pools) => all.pools = pools,
+            Err(error) => all.unreadable.push(format!("pools: {error}")),
+        }
+        all.service("watcher");
+        let writers = Vec::from_iter(all.service("writer").running().map(|writer| writer.details.clone()));
+        all.guards = Report::merged(&writers);
+        for text in writers.iter().filter_map(|details| details.get(TRAFFIC)) {
+            for (worker, traffic) in
+                serde_json::from_str::<BTreeMap<String, Traffic>>(text).unwrap_or_default()
+            {
+                all.service(&worker).last_minute.add(&traffic);
+            }
+        }
+        all.services.sort_by_key(|service| (!CORE.contains(&service.name.as_str()), service.name.clone()));
+        all.feeds.sort_by_key(FeedStatus::name);
+        all
+    }
+
+    fn service(&mut self, name: &str) -> &mut Service {
+        let index = self.services.iter().position(|service| service.name == name).unwrap_or_else(|| {
+            self.services.push(Service { name: name.into(), ..Service::default() });
+            self.services.len() - 1
+        });
+        &mut self.services[index]
+    }
+}
+
+async fn part(bus: &Bus, stream: &Stream) -> Result<Option<Part>, Error> {
+    let buckets = format!("KV_{}_", bus.subjects().cluster_bucket());
+    if let Some(name) = stream.config.name.strip_prefix(&buckets).and_then(|name| name.parse().ok()) {
+        return Ok(service(bus, stream, &name).await?.map(Part::Service));
+    }
+    match kubebus_bus::feed::described_by(&stream.config.metadata) {
+        Some(described) => Ok(Some(Part::Feed(Box::new(feed(bus, stream, described).await?)))),
+        None => Ok(None),
+    }
+}
+
+/// Gives `None` for a bucket that has had no member lately.
+async fn service(bus: &Bus, stream: &Stream, name: &Name) -> Result<Option<Service>, Error> {
+    let bucket = Bucket::of(bus, name);
+    let patterns = [MEMBER_PREFIX, CLAIM_PREFIX, SHADOW_PREFIX].map(|prefix| format!("{prefix}*"));
+    let mut tail = bucket.tail(&patterns.each_ref().map(String::as_str)).await?;
+    let mut entries = BTreeMap::new();
+    while !tail.is_caught_up() {
+        entries.extend(tail.next().await?.map(|delivery| (bucket.key_of(&delivery).to_owned(), delivery)));
+    }
+    let (claims, members): (Vec<_>, Vec<_>) =
+        entries.into_iter().partition(|(key, _)| key.starts_with(CLAIM_PREFIX));
+    let holders = claims.iter().filter_map(|(_, stored)| codec::decode::<ClaimEntry>(&stored.payload).ok());
+    let holders = Vec::from_iter(holders.map(|claim| claim.member));
+    let mut service = Service { name: name.to_string(), ..Service::default() };
+    for (key, stored) in &members {
+        let Ok(MemberEntry { state: MemberState::Active, timeout_ms, cold, version, details, .. }) =
+            codec::decode(&stored.payload)
+        else {
+            continue;
+        };
+        let renewed = stream.last(bus, &stored.subject).await?;
+        let silent = renewed.is_none_or(|(_, age)| age > Duration::from_millis(timeout_ms));
+        let state = match (key.starts_with(SHADOW_PREFIX), silent, cold) {
+            (true, true, _) => continue,
+            (true, ..) => State::Shadow,
+            (_, true, _) => State::Silent,
+            (.., true) => State::Cold,
+            _ => State::Active,
+        };
+        let id = key.rsplit('.').next().unwrap_or_default().to_owned();
+        let claims = holders.iter().filter(|holder| **holder == id).count();
+        service.replicas.push(Replica { id, version, state, claims, details });
+    }
+    if claims.iter().any(|(key, _)| key[CLAIM_PREFIX.len()..].starts_with("shard-")) {
+        service.shards = Some(service.running().map(|replica| replica.claims).sum());
+    }
+    Ok((!members.is_empty()).then_some(service))
+}
+
+async fn feed(bus: &Bus, stream: &Stream, feed: Feed) -> Result<FeedStatus, Error> {
+    let id = feed.id();
+    let last = stream.last(bus, &bus.subjects().mark(&id)).await?;
+    let mut readers = stream.readers(bus).await?;
+    readers.remove("watcher");
+    let mark: Mark = last.as_ref().and_then(|(body, _)| codec::decode(body).ok()).unwrap_or_default();
+    let age = last.map(|(_, age)| age);
+    let (state, detail) = match age {
+        Some(age) if age > STALL_AFTER && readers.is_empty() => ("unused", String::new()),
+        Some(age) if age > STALL_AFTER => ("stalled", "no mark comes from a watcher".into()),
+        _ => (mark.state.as_str(), mark.detail),
+    };
+    Ok(FeedStatus {
+        id: id.to_string(),
+        feed,
+        state,
+        detail,
+        objects: mark.objects,
+        mark_age_seconds: age.map(|age| age.as_millis() as f64 / 1000.0),
+        lag: readers.values().copied().max().unwrap_or(0),
+        readers: readers.into_keys().collect(),
+    })
+}

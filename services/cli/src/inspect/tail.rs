@@ -1,0 +1,298 @@
+//! `kubebus tail`: follows a feed like any worker, and compares each object with its last version.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    process::ExitCode,
+};
+
+use jiff::Timestamp;
+use kubebus_bus::feed::{Change, Sink, Status, feeds, follow};
+use kubebus_protocol::{
+    codec,
+    diff::Diff,
+    feed::{Feed, FeedState, Op},
+    intent::Target,
+    names::Name,
+    selector::Selector,
+};
+use serde::Serialize;
+use serde_json::Value;
+use tokio::sync::oneshot;
+
+use super::{
+    Common, Format,
+    print::{self, Page},
+};
+use crate::Error;
+
+#[derive(clap::Args)]
+#[group(id = "tail")]
+pub struct Options {
+    /// A kind as kubectl takes it (po, pods, Pod, deployments.apps), or KIND/NAME for one object
+    #[arg(value_name = "KIND")]
+    kind: String,
+    /// Only this namespace [default: all]
+    #[arg(short, long, env = "KUBEBUS_NAMESPACE", value_name = "NAME")]
+    namespace: Option<Name>,
+    /// Every namespace, even if one is given
+    #[arg(short = 'A', long, env = "KUBEBUS_ALL_NAMESPACES")]
+    all_namespaces: bool,
+    /// Only objects whose labels match, before or after the change
+    #[arg(short = 'l', long, env = "KUBEBUS_TAIL_SELECTOR", value_name = "SELECTOR")]
+    selector: Option<Selector>,
+    #[command(flatten)]
+    common: Common,
+}
+
+pub async fn run(
+    Options { kind, namespace, all_namespaces, selector, common }: Options,
+) -> Result<ExitCode, Error> {
+    let bus = common.connect().await?;
+    let (spelling, name) = kind.split_once('/').unwrap_or((&kind, ""));
+    let kinds = super::kinds(&bus, spelling)
+        .await
+        .map_err(|error| format!("cannot look up {spelling:?}: {error}"))?;
+    let kind = kinds.first().ok_or_else(|| super::no_such_kind(spelling))?;
+    let namespace = super::text_of(if kind.namespaced && !all_namespaces { &namespace } else { &None });
+    let mut wanted = Feed::preferred(&kind.group, &kind.kind).namespace(namespace);
+    if !kind.version.is_empty() {
+        wanted.version.clone_from(&kind.version);
+    }
+    let feed = feeds(&bus).await?.into_iter().find(|running| covers(running, &wanted));
+    let feed =
+        feed.unwrap_or_else(|| if name.is_empty() { wanted.clone() } else { wanted.clone().named(name) });
+
+    let (stop, stopped) = oneshot::channel();
+    let tracker =
+        Tracker { wanted, name: name.into(), selector: selector.unwrap_or_default(), ..Tracker::default() };
+    let mut printer = Printer { tracker, format: common.output, word: "syncing", stop: Some(stop) };
+    tokio::select! {
+        never = follow(&bus, &feed, &mut printer) => match never {},
+        error = stopped => Err(error?),
+    }
+}
+
+/// Whether a feed holds all of another, so that following it costs the API server no second watch.
+fn covers(running: &Feed, wanted: &Feed) -> bool {
+    let mut widened = wanted.clone();
+    if running.namespace.is_empty() {
+        widened.namespace.clear();
+    }
+    if wanted.version.is_empty() {
+        widened.version.clone_from(&running.version);
+    }
+    *running == widened
+}
+
+#[derive(Serialize)]
+struct Event {
+    time: Timestamp,
+    /// `created`, `changed` or `deleted`.
+    event: &'static str,
+    target: Target,
+    uid: String,
+    resource_version: String,
+    /// `None` if a version was too large for the bus.
+    diff: Option<Diff>,
+}
+
+type Objects = BTreeMap<(String, String), Change>;
+
+/// Turns a feed's messages into events. What exists at the start is no event.
+#[derive(Default)]
+struct Tracker {
+    wanted: Feed,
+    name: String,
+    selector: Selector,
+    known: Option<Objects>,
+    loading: Option<Objects>,
+}
+
+impl Tracker {
+    fn change(&mut self, change: Change) -> Vec<Event> {
+        let admits = |wanted: &str, actual: &str| wanted.is_empty() || wanted == actual;
+        let live = self.loading.is_none();
+        let objects = self.loading.as_mut().or(self.known.as_mut());
+        let Some(objects) = objects.filter(|_| {
+            admits(&self.wanted.namespace, &change.namespace) && admits(&self.name, &change.name)
+        }) else {
+            return Vec::new();
+        };
+        let key = (change.namespace.clone(), change.name.clone());
+        // A copy, as the body is a slice that would keep a whole network buffer alive.
+        let kept = Change { body: change.body.to_vec().into(), ..change.clone() };
+        let old = if change.op == Op::Delete { objects.remove(&key) } else { objects.insert(key, kept) };
+        match change.op {
+            _ if !live => Vec::new(),
+            Op::Delete => self.events(Some(&change), None),
+            _ => self.events(old.as_ref(), Some(&change)),
+        }
+    }
+
+    /// Ends a load, and gives what changed while the feed was not being read.
+    fn loaded(&mut self) -> Vec<Event> {
+        let old = self.loading.take().and_then(|new| self.known.replace(new));
+        let (Some(old), Some(new)) = (&old, &self.known) else { return Vec::new() };
+        let keys = BTreeSet::from_iter(old.keys().chain(new.keys()));
+        keys.into_iter().flat_map(|key| self.events(old.get(key), new.get(key))).collect()
+    }
+
+    fn events(&self, old: Option<&Change>, new: Option<&Change>) -> Vec<Event> {
+        let (event, latest) = match (old, new) {
+            (Some(a), Some(b)) if a.uid != b.uid => {
+                return self.events(old, None).into_iter().chain(self.events(None, new)).collect();
+            }
+            (Some(a), Some(b)) if a.resource_version != b.resource_version => ("changed", b),
+            (None, Some(new)) => ("created", new),
+            (Some(old), None) => ("deleted", old),
+            _ => return Vec::new(),
+        };
+        let bodies =
+            [old, new].map(|side| side.map(|side| codec::decode::<Value>(&side.body).unwrap_or_default()));
+        let labels =
+            |body: &Value| serde_json::from_value(body["metadata"]["labels"].clone()).unwrap_or_default();
+        if !bodies.iter().flatten().any(|body| self.selector.matches(&labels(body))) {
+            return Vec::new();
+        }
+        let target = Target::new(&latest.api_version, &self.wanted.kind, &latest.namespace, &latest.name);
+        let diff = match bodies {
+            [_, None] => Some(Diff::default()),
+            _ if [old, new].iter().flatten().any(|side| side.op == Op::Withheld) => None,
+            [before, Some(after)] => Some(Diff::between(&before.unwrap_or_default(), &after).fit(&target)),
+        };
+        let (uid, resource_version) = (latest.uid.clone(), latest.resource_version.clone());
+        vec![Event { time: Timestamp::now(), event, target, uid, resource_version, diff }]
+    }
+}
+
+struct Printer {
+    tracker: Tracker,
+    format: Format,
+    /// The feed's state, as last told.
+    word: &'static str,
+    stop: Option<oneshot::Sender<Error>>,
+}
+
+impl Event {
+    fn page(&self) -> Page {
+        let mut page = Page::default();
+        page.line(format_args!("{:.3} {} {}", self.time, self.event, self.target));
+        let lines = match &self.diff {
+            _ if self.event == "created" => Vec::new(),
+            Some(diff) => print::fields(diff),
+            None => vec!["(it is too large for the bus to carry its fields)".into()],
+        };
+        lines.iter().for_each(|line| page.line(format_args!("  {line}")));
+        page
+    }
+}
+
+impl Printer {
+    /// A slow reader blocks this, and with it the feed, which starts over if it falls too far behind.
+    fn print(&mut self, events: Vec<Event>) {
+        let print = |event: &Event| match self.format {
+            Format::Json => Page::json_line(event)?.print(),
+            Format::Text => event.page().print(),
+        };
+        if let Err(error) = events.iter().try_for_each(print) {
+            self.fail(error.into());
+        }
+    }
+
+    fn fail(&mut self, error: Error) {
+        self.stop.take().map(|stop| stop.send(error));
+    }
+}
+
+impl Sink for Printer {
+    fn restart(&mut self) {
+        self.tracker.loading = Some(Objects::new());
+    }
+
+    fn change(&mut self, change: Change) {
+        let events = self.tracker.change(change);
+        self.print(events);
+    }
+
+    fn status(&mut self, status: &Status) {
+        let feed = &self.tracker.wanted;
+        let changed = std::mem::replace(&mut self.word, status.word()) != status.word();
+        match status.state {
+            FeedState::Forbidden => {
+                return self.fail(format!("cannot follow {feed}: {}", status.detail).into());
+            }
+            FeedState::Live if changed => print::remark(format_args!("following {feed}")),
+            _ if changed => print::remark(format_args!("{feed} is {}: {}", status.word(), status.detail)),
+            _ => {}
+        }
+        if status.state.is_complete() {
+            let events = self.tracker.loaded();
+            self.print(events);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn put(name: &str, uid: &str, version: u32) -> Change {
+        Change {
+            op: Op::Put,
+            namespace: "ns".into(),
+            name: name.into(),
+            uid: uid.into(),
+            resource_version: version.to_string(),
+            api_version: "v1".into(),
+            traceparent: None,
+            body: codec::encode(&json!({"metadata": {"labels": {"v": version.to_string()}}})).unwrap().into(),
+        }
+    }
+
+    fn load(tracker: &mut Tracker, changes: &[Change]) -> Vec<String> {
+        tracker.loading = Some(Objects::new());
+        assert!(changes.iter().all(|change| tracker.change(change.clone()).is_empty()));
+        tracker.loaded().iter().map(|event| format!("{} {}", event.event, event.target.name)).collect()
+    }
+
+    #[test]
+    fn after_an_outage_only_what_differs_is_told() {
+        let mut tracker = Tracker::default();
+        let first = ["edited", "gone", "remade", "same"].map(|name| put(name, "u", 1));
+        assert!(load(&mut tracker, &first).is_empty());
+        let second =
+            [put("edited", "u", 2), put("new", "u", 3), put("remade", "other", 4), put("same", "u", 1)];
+        assert_eq!(
+            load(&mut tracker, &second),
+            ["changed edited", "deleted gone", "created new", "deleted remade", "created remade"]
+        );
+    }
+
+    #[test]
+    fn a_selector_shows_an_object_entering_and_leaving() {
+        let mut tracker = Tracker { selector: "v=2".parse().unwrap(), ..Tracker::default() };
+        load(&mut tracker, &[]);
+        assert_eq!([1, 2, 3, 4].map(|version| tracker.change(put("a", "u", version)).len()), [0, 1, 1, 0]);
+    }
+
+    #[test]
+    fn an_object_that_was_withheld_has_no_fields_to_compare() {
+        let mut tracker = Tracker::default();
+        load(&mut tracker, &[Change { op: Op::Withheld, ..put("a", "u", 1) }]);
+        assert_eq!(tracker.change(put("a", "u", 2))[0].diff, None);
+        assert_eq!(tracker.change(put("a", "u", 3))[0].diff.as_ref().unwrap().fields.len(), 1);
+    }
+
+    #[test]
+    fn only_a_feed_with_every_wanted_object_is_shared() {
+        let (all, wanted) =
+            (Feed::new("apps/v1", "Deployment"), Feed::preferred("apps", "Deployment").namespace("a"));
+        assert!(covers(&all, &wanted) && covers(&all.clone().namespace("a"), &wanted));
+        for narrower in [all.clone().namespace("b"), all.clone().labels("x"), all.clone().metadata_only()] {
+            assert!(!covers(&narrower, &wanted), "{narrower:?}");
+        }
+        assert!(!covers(&all, &Feed::new("apps/v2", "Deployment")));
+    }
+}

@@ -1,0 +1,59 @@
+//! An operator's questions to one replica of the watcher or the writer.
+
+use std::time::Duration;
+
+use futures::StreamExt;
+use kubebus_protocol::reply::{Code, Refusal};
+use serde::{Serialize, de::DeserializeOwned};
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::{Bus, Error};
+
+/// How long a service works on an answer. The asker waits a little longer.
+const ANSWER_TIME: Duration = Duration::from_secs(20);
+const AT_ONCE: usize = 8;
+
+impl Bus {
+    /// Puts a question to one replica of `service`.
+    pub async fn ask<T: DeserializeOwned>(
+        &self,
+        service: &str,
+        question: &str,
+        body: &impl Serialize,
+    ) -> Result<T, Error> {
+        let subject = self.subjects().ask(self.identity().as_str(), service, question);
+        match self.request(subject, body, None, ANSWER_TIME + Duration::from_secs(1)).await {
+            Err(Error::NoResponders(_)) => {
+                Err(Refusal::new(Code::Unavailable, format_args!("no {service} is running")).into())
+            }
+            answer => answer,
+        }
+    }
+
+    /// Answers this replica's share of a question to its service, until the handle is dropped.
+    pub fn answer<Q, A, F>(
+        &self,
+        question: &str,
+        answer: impl Fn(Q) -> F + Send + Sync + 'static,
+    ) -> AbortOnDropHandle<()>
+    where
+        Q: DeserializeOwned + Send,
+        A: Serialize + Send,
+        F: Future<Output = Result<A, Refusal>> + Send,
+    {
+        let (bus, service) = (self.clone(), self.identity().to_string());
+        let subject = bus.subjects().ask("*", &service, question);
+        AbortOnDropHandle::new(tokio::spawn(async move {
+            let Ok(questions) = bus.client().queue_subscribe(subject, service).await else { return };
+            let (bus, answer) = (&bus, &answer);
+            let serve = |message| async move {
+                let Some((_, reply)) = bus.sender_of(&message) else { return };
+                let late = |_| Err(Refusal::new(Code::Timeout, "the API server did not answer in time"));
+                let answering = async { answer(Self::read(&message)?).await };
+                bus.reply(reply, tokio::time::timeout(ANSWER_TIME, answering).await.unwrap_or_else(late))
+                    .await;
+            };
+            questions.for_each_concurrent(AT_ONCE, serve).await;
+        }))
+    }
+}
