@@ -58,6 +58,19 @@ pub enum Command {
         #[command(flatten)]
         process: Process,
     },
+    /// Hold the Leases of pools for their candidates
+    LeaderPool {
+        #[command(flatten)]
+        options: kubebus_leader_pool::Options,
+        #[command(flatten)]
+        process: Process,
+    },
+    /// Stand for a pool, and run a command or apply a folder while leading
+    Lead(crate::lead::Lead),
+    /// Delete what one version of a pool applied, once it has no candidates
+    Retire(crate::lead::Retire),
+    #[command(name = kubebus_leader_pool::guard::SUBCOMMAND, hide = true)]
+    LeadGuard,
     /// Keep the status of Cluster API Clusters in step with everything below them
     ClusterAggregator {
         #[command(flatten)]

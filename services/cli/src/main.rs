@@ -3,6 +3,7 @@
 mod args;
 mod crds;
 mod inspect;
+mod lead;
 mod local_nats;
 mod manifests;
 mod services;
@@ -47,6 +48,12 @@ async fn run(command: Command) -> Result<ExitCode, Error> {
         Command::LeaseRenewer { options, nodes, process } => {
             serve("lease-renewer", process, |host| kubebus_lease_renewer::run(host, options, nodes)).await
         }
+        Command::LeaderPool { options, process } => {
+            serve("leader-pool", process, |host| kubebus_leader_pool::run(host, options)).await
+        }
+        Command::Lead(options) => lead::lead(options).await,
+        Command::Retire(options) => lead::retire(options).await,
+        Command::LeadGuard => lead::guard().await,
         Command::ClusterAggregator { options, process } => {
             serve("cluster-aggregator", process, |host| kubebus_cluster_aggregator::run(host, options)).await
         }

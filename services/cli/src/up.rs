@@ -15,6 +15,7 @@ enum Service {
     Writer,
     HashChecker,
     LeaseRenewer,
+    LeaderPool,
     ClusterAggregator,
     PpsReconciler,
     PodSimulator,
@@ -50,6 +51,8 @@ struct Services {
     #[command(flatten)]
     lease_renewer: kubebus_lease_renewer::Options,
     #[command(flatten)]
+    leader_pool: kubebus_leader_pool::Options,
+    #[command(flatten)]
     cluster_aggregator: kubebus_cluster_aggregator::Options,
     #[command(flatten)]
     pps_reconciler: kubebus_pps_reconciler::Options,
@@ -71,6 +74,7 @@ impl Service {
             Self::Watcher => kubebus_watcher::run(host, with.watcher, with.kubernetes).await?,
             Self::Writer => kubebus_writer::run(host, with.writer, with.kubernetes).await?,
             Self::HashChecker => kubebus_hash_checker::run(host, with.hash_checker, with.nodes).await?,
+            Self::LeaderPool => kubebus_leader_pool::run(host, with.leader_pool).await?,
             Self::LeaseRenewer => kubebus_lease_renewer::run(host, with.lease_renewer, with.nodes).await?,
             Self::ClusterAggregator => kubebus_cluster_aggregator::run(host, with.cluster_aggregator).await?,
             Self::PpsReconciler => kubebus_pps_reconciler::run(host, with.pps_reconciler).await?,

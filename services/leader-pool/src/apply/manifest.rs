@@ -1,0 +1,232 @@
+//! From a file's bytes to the objects that it asks for.
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use kubebus_runtime::{Pool, Target};
+use serde_json::Value;
+
+/// What the API server sets, as found in a file made with `kubectl get -o yaml`.
+const SERVER_METADATA: [&str; 8] = [
+    "uid",
+    "resourceVersion",
+    "generation",
+    "creationTimestamp",
+    "deletionTimestamp",
+    "deletionGracePeriodSeconds",
+    "managedFields",
+    "selfLink",
+];
+
+/// One wanted object. Its `metadata` is a map, and so are its labels and annotations if it has any.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Manifest {
+    pub file: String,
+    pub target: Target,
+    /// Without its namespace, which is the target's.
+    pub object: Value,
+}
+
+/// Whether others' objects live in it, so that it must exist first and must never be deleted.
+pub(crate) fn holds_others(target: &Target) -> bool {
+    matches!(target.kind_name().as_str(), "Namespace" | "CustomResourceDefinition.apiextensions.k8s.io")
+}
+
+pub(crate) fn parse(file: &str, bytes: &[u8], pool: &Pool) -> Result<Vec<Manifest>, String> {
+    let text = decode(bytes)?;
+    if text.trim().is_empty() {
+        return Err("the file is empty".into());
+    }
+    let mut manifests = Vec::new();
+    for mut document in documents(&text)?.into_iter().filter(|document| !document.is_null()) {
+        let is_list = document["kind"].as_str().is_some_and(|kind| kind.ends_with("List"));
+        let objects = match document.get_mut("items").filter(|_| is_list) {
+            Some(Value::Array(items)) => std::mem::take(items),
+            _ => vec![document],
+        };
+        for object in objects {
+            let number = manifests.len() + 1;
+            let prepared = expand(object, pool).and_then(prepare);
+            let (target, object) = prepared.map_err(|why| format!("object {number}: {why}"))?;
+            manifests.push(Manifest { file: file.into(), target, object });
+        }
+    }
+    Ok(manifests)
+}
+
+/// UTF-8, or UTF-16 with a byte order mark, as PowerShell writes it.
+fn decode(bytes: &[u8]) -> Result<String, String> {
+    let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| match bytes.as_chunks() {
+        (pairs, []) => String::from_utf16(&Vec::from_iter(pairs.iter().copied().map(unit))).ok(),
+        _ => None,
+    };
+    let text = match bytes {
+        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
+        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
+        [0xef, 0xbb, 0xbf, rest @ ..] | rest => str::from_utf8(rest).ok().map(String::from),
+    };
+    text.filter(|text| !text.contains('\0')).ok_or_else(|| "it is not valid UTF-8; save it as UTF-8".into())
+}
+
+fn documents(text: &str) -> Result<Vec<Value>, String> {
+    let json: Result<Vec<Value>, _> = serde_json::Deserializer::from_str(text).into_iter().collect();
+    // Kubernetes reads YAML 1.1, in which a file mode of 0644 is octal.
+    let options = serde_saphyr::options! { legacy_octal_numbers: true, with_snippet: false };
+    json.or_else(|_| serde_saphyr::from_str_multiple_with_options(text, options))
+        .map_err(|error| error.to_string())
+}
+
+/// Fills in placeholders after parsing, so that `1.30` stays text, and drops nulls, which set nothing.
+fn expand(value: Value, pool: &Pool) -> Result<Value, String> {
+    Ok(match value {
+        Value::String(text) => substitute(&text, pool)?.into(),
+        Value::Array(items) => items.into_iter().map(|item| expand(item, pool)).collect::<Result<_, _>>()?,
+        Value::Object(fields) => {
+            let set = fields.into_iter().filter(|(_, value)| !value.is_null());
+            let expanded = set.map(|(name, value)| Ok((substitute(&name, pool)?, expand(value, pool)?)));
+            Value::Object(expanded.collect::<Result<_, String>>()?)
+        }
+        other => other,
+    })
+}
+
+fn substitute(text: &str, pool: &Pool) -> Result<String, String> {
+    const OPENING: &str = "${KUBEBUS_POOL";
+    let mut parts = text.split(OPENING);
+    let mut result = parts.next().unwrap_or_default().to_owned();
+    for part in parts {
+        if result.ends_with('$') {
+            result.pop();
+            result.extend([OPENING, part]);
+            continue;
+        }
+        let version =
+            || pool.version().ok_or(format!("it uses {OPENING}_VERSION}}, but there is no --version"));
+        match part.split_once('}') {
+            Some(("", rest)) => result.extend([pool.name(), rest]),
+            Some(("_VERSION", rest)) => result.extend([version()?, rest]),
+            Some(("_VERSION_SLUG", rest)) => result.extend([&version()?.replace('.', "-"), rest]),
+            _ => {
+                let name = part.split_inclusive(['}', '\n']).next().unwrap_or_default();
+                return Err(format!(
+                    "{OPENING}{name:.40} is no placeholder; begin it with $$ to keep it as it is"
+                ));
+            }
+        }
+    }
+    Ok(result)
+}
+
+fn prepare(mut object: Value) -> Result<(Target, Value), String> {
+    for field in ["apiVersion", "kind", "metadata/name"] {
+        if object.pointer(&format!("/{field}")).and_then(Value::as_str).is_none_or(str::is_empty) {
+            return Err(format!("{} is missing, or is not text", field.replace('/', ".")));
+        }
+    }
+    let target = Target::of(&object);
+    target.validate().map_err(|error| error.to_string())?;
+    if let Some(metadata) = object["metadata"].as_object_mut() {
+        if metadata.remove("namespace").is_some_and(|namespace| !namespace.is_string()) {
+            return Err("metadata.namespace is not text; put it in quotes".into());
+        }
+        metadata.retain(|field, _| !SERVER_METADATA.contains(&field.as_str()));
+    }
+    for field in ["labels", "annotations"] {
+        texts(&object["metadata"], field)?;
+    }
+    // The API server never gives stringData back, so it could be neither compared nor removed.
+    if target.kind_name() == "Secret" {
+        texts(&object, "data")?;
+        for (name, text) in texts(&object, "stringData")? {
+            object["data"][name] = BASE64_STANDARD.encode(text).into();
+        }
+        object.as_object_mut().map(|fields| fields.remove("stringData"));
+    }
+    object.as_object_mut().map(|fields| fields.remove("status"));
+    Ok((target, object))
+}
+
+/// The entries of a field that must be absent or a map of texts.
+fn texts(parent: &Value, field: &str) -> Result<Vec<(String, String)>, String> {
+    let entry = |(name, value): (&String, &Value)| match value {
+        Value::String(text) => Ok((name.clone(), text.clone())),
+        _ => Err(format!("the value of {name} in {field} is not text; put it in quotes")),
+    };
+    match &parent[field] {
+        Value::Null => Ok(Vec::new()),
+        Value::Object(entries) => entries.iter().map(entry).collect(),
+        _ => Err(format!("{field} is not a map")),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    const HEAD: &str = "apiVersion: v1\nkind: ConfigMap\nmetadata:\n  name: a\n";
+
+    fn read(bytes: impl AsRef<[u8]>) -> Result<Vec<Value>, String> {
+        let pool = Pool::new("config").unwrap().with_version("v1.30.2").unwrap();
+        Ok(parse("f", bytes.as_ref(), &pool)?.into_iter().map(|manifest| manifest.object).collect())
+    }
+
+    #[test]
+    fn placeholders_are_filled_in_names_keys_and_values_and_stay_text() {
+        let text = format!(
+            "{HEAD}data:\n  v: ${{KUBEBUS_POOL_VERSION}}\n  ${{KUBEBUS_POOL}}: a-${{KUBEBUS_POOL_VERSION_SLUG}}\n  \
+             script: echo ${{HOME}} $${{KUBEBUS_POOL}}\n"
+        );
+        let filled = json!({"v": "1.30", "config": "a-1-30", "script": "echo ${HOME} ${KUBEBUS_POOL}"});
+        assert_eq!(read(&text).unwrap()[0]["data"], filled);
+        let unversioned = parse("f", text.as_bytes(), &Pool::new("p").unwrap());
+        assert!(unversioned.unwrap_err().contains("no --version"));
+    }
+
+    #[test]
+    fn a_file_reads_the_same_however_it_was_saved() {
+        let text = format!("{HEAD}data:\n  text: |\n    é\n    b\n");
+        let plain = read(&text).unwrap();
+        let utf16: Vec<_> = format!("\u{feff}{text}").encode_utf16().flat_map(u16::to_le_bytes).collect();
+        let exported =
+            text.replace("name: a", "name: a\n  uid: u\n  labels:\n  resourceVersion: '7'") + "status: {}";
+        let list = json!({"apiVersion": "v1", "kind": "List", "items": plain});
+        let texts = [
+            format!("\u{feff}{text}"),
+            text.replace('\n', "\r\n"),
+            format!("---\n{text}---\n# end\n"),
+            exported,
+        ];
+        for saved in
+            texts.map(String::into_bytes).into_iter().chain([utf16, format!("{list:#}").into_bytes()])
+        {
+            assert_eq!(read(&saved).unwrap(), plain, "{}", String::from_utf8_lossy(&saved));
+        }
+    }
+
+    #[test]
+    fn modes_are_octal_and_string_data_becomes_data() {
+        assert_eq!(read(format!("{HEAD}mode: 0644")).unwrap()[0]["mode"], 420);
+        let secret = read(HEAD.replace("ConfigMap", "Secret") + "stringData: {a: b}").unwrap().remove(0);
+        assert_eq!((&secret["data"], secret.get("stringData")), (&json!({"a": "Yg=="}), None));
+    }
+
+    #[test]
+    fn a_broken_file_says_what_is_wrong() {
+        let broken = [
+            (" \n".into(), "empty"),
+            ("just words".into(), "apiVersion is missing"),
+            ("[1]".into(), "apiVersion is missing"),
+            (HEAD.replace("name: a", "name: 1.30"), "metadata.name"),
+            (format!("{HEAD}---\n{}", HEAD.replace("name: a", "name: a/b")), "object 2: invalid name"),
+            (format!("{HEAD}  labels: {{v: 1.30}}"), "put it in quotes"),
+            (format!("{HEAD}  annotations: [a]"), "annotations is not a map"),
+            (format!("{HEAD}kind: Secret"), "line 5"),
+            (format!("{HEAD}x: ${{KUBEBUS_POOL_VERISON}}"), "VERISON} is no placeholder"),
+        ];
+        for (text, expected) in broken {
+            let error = read(&text).unwrap_err();
+            assert!(error.contains(expected), "{text:?}: {error}");
+        }
+        assert!(read(b"a: caf\xe9").unwrap_err().contains("UTF-8"));
+    }
+}

@@ -1,0 +1,77 @@
+//! `--apply`: keeping a folder's manifests applied, for one term at a time.
+
+mod decide;
+mod folder;
+mod manifest;
+mod objects;
+
+use std::{path::PathBuf, sync::Arc, time::Duration};
+
+use kubebus_runtime::{
+    Leadership, Pool,
+    bus::{Backoff, Bus},
+    telemetry::Health,
+};
+use tokio::sync::watch;
+use tokio_util::task::AbortOnDropHandle;
+
+use self::folder::Folder;
+pub(crate) use self::objects::Objects;
+use crate::Error;
+
+/// How often objects are checked unprompted, which matters only for a kind whose feed is not live.
+const RESYNC: Duration = Duration::from_secs(60);
+/// The least time between passes, which bounds a fight with another writer.
+const SPACING: Duration = Duration::from_millis(100);
+/// After this many passes in a row, a delay is worth a warning.
+const LASTING: u32 = 8;
+
+pub(crate) struct Applier {
+    pool: Pool,
+    health: Health,
+    folder: watch::Receiver<Arc<Folder>>,
+    _following: AbortOnDropHandle<()>,
+}
+
+impl Applier {
+    /// Starts following the folder, so that a standby reports a broken one before it leads.
+    pub fn open(dir: PathBuf, pool: &Pool, health: &Health) -> Result<Self, Error> {
+        let (folder, following) =
+            folder::follow(dir, pool.clone(), health.check("folder")).map_err(Error::Folder)?;
+        Ok(Self { pool: pool.clone(), health: health.clone(), folder, _following: following })
+    }
+
+    /// Makes a full pass, and another at each change of the folder or of an object, until the term ends.
+    pub async fn serve(&self, bus: &Bus, leadership: &Leadership) {
+        let (mut objects, mut changes) = (Objects::new(bus, &self.pool, leadership), self.folder.clone());
+        let (check, mut backoff) = (self.health.check("apply"), Backoff::up_to(Duration::from_secs(5)));
+        let (mut warned, mut delayed) = (Vec::new(), 0);
+        while leadership.is_held() {
+            let folder = changes.borrow_and_update().clone();
+            let outcome = objects.pass(&folder.manifests, folder.is_complete()).await;
+            delayed = if outcome.delays.is_empty() { 0 } else { delayed + 1 };
+            let mut troubles = outcome.problems;
+            troubles.extend(outcome.delays.into_iter().filter(|_| delayed >= LASTING));
+            for trouble in troubles.iter().filter(|trouble| !warned.contains(*trouble)) {
+                tracing::warn!("{trouble}");
+            }
+            let done = troubles.is_empty() && delayed == 0;
+            match troubles.first() {
+                Some(trouble) => check.wait(trouble),
+                None if done => check.pass(),
+                None => {}
+            }
+            warned = troubles;
+            if done {
+                backoff.reset();
+            }
+            tokio::time::sleep(SPACING).await;
+            tokio::select! {
+                Ok(()) = changes.changed() => {}
+                () = objects.changed() => {}
+                () = backoff.wait(), if !done => {}
+                () = tokio::time::sleep(RESYNC) => {}
+            }
+        }
+    }
+}

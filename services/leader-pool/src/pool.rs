@@ -1,0 +1,219 @@
+//! Carries out one replica's decisions about one Lease.
+
+use std::{convert::Infallible, sync::LazyLock, time::Duration};
+
+use jiff::Timestamp;
+use kubebus_runtime::{
+    Code, Done, Intent, Key, Object, Refusal, Writer,
+    bus::{Bucket, Error},
+    metrics::{self, Counter, KeyValue},
+    protocol::pool::{LeaseEntry, lease_key},
+};
+use tokio::{sync::watch, time::Instant};
+
+use crate::{
+    election::{Candidate, Change, ENTRY_KEPT, Election, Step},
+    lease::{self, Lease},
+};
+
+/// How often a Lease is read while its feed is not live, and the longest wait between decisions.
+const POLL: Duration = Duration::from_secs(2);
+/// How many transient failures in a row are told to the candidates.
+const LASTING: u32 = 5;
+
+static CALLS: LazyLock<Counter<u64>> = LazyLock::new(|| {
+    metrics::counter("kubebus.pool.lease.calls", "Calls about a pool's Lease, by action and outcome")
+});
+
+/// What the bus shows of one Lease.
+#[derive(Clone, Default, PartialEq)]
+pub(crate) struct Shown {
+    /// Whether the candidates and the entry are being kept up to date.
+    pub synced: bool,
+    pub candidates: Vec<Candidate>,
+    /// The entry and its revision.
+    pub entry: Option<(LeaseEntry, u64)>,
+    /// Counts the times that the entries were read from their beginning.
+    pub loads: u64,
+    /// The Lease in its feed; `None` while that is unknown.
+    pub lease: Option<Option<Lease>>,
+}
+
+pub(crate) struct Keeper {
+    key: Key,
+    writer: Writer,
+    bucket: Bucket,
+    election: Election,
+    shown: Shown,
+    failures: u32,
+    last_call: Instant,
+}
+
+impl Keeper {
+    pub fn new(key: Key, writer: Writer, bucket: Bucket) -> Self {
+        let (now, bucket) = (Instant::now(), bucket.expiring(ENTRY_KEPT));
+        let election = Election::new(key.as_str(), now);
+        Self { key, writer, bucket, election, shown: Shown::default(), failures: 0, last_call: now }
+    }
+
+    pub async fn run(mut self, mut changes: watch::Receiver<Shown>) -> Infallible {
+        loop {
+            let shown = changes.borrow_and_update().clone();
+            self.take_in(shown);
+            let now = Instant::now();
+            let step = match self.shown.synced {
+                true => self.election.decide(&self.shown.candidates, now, Timestamp::now()),
+                false => Step::Wait(None),
+            };
+            match step {
+                Step::Wait(until) => {
+                    let until = until.unwrap_or(now + POLL).min(now + POLL);
+                    if let Ok(Err(_)) = tokio::time::timeout_at(until, changes.changed()).await {
+                        return std::future::pending().await;
+                    }
+                }
+                Step::Store(entry, revision) => self.store(entry, revision).await,
+                call => self.call(call).await,
+            }
+        }
+    }
+
+    fn take_in(&mut self, shown: Shown) {
+        let now = Instant::now();
+        let (entry, revision) = shown.entry.clone().unwrap_or_default();
+        if shown.loads != self.shown.loads
+            || (shown.entry != self.shown.entry && revision > self.election.revision())
+        {
+            self.election.entry(entry, revision, now);
+        }
+        let wanted = shown.candidates.iter().any(|candidate| !candidate.ended);
+        match &shown.lease {
+            Some(lease) if shown.lease != self.shown.lease => self.election.fed(lease.clone(), now),
+            None if wanted && self.last_call.elapsed() >= POLL => self.election.doubt(),
+            _ => {}
+        }
+        self.shown = shown;
+    }
+
+    /// A third of the shortest timeout, so that a call that hangs leaves time for another.
+    fn call_time(&self) -> Duration {
+        let active = self.shown.candidates.iter().filter(|candidate| !candidate.ended);
+        active.map(|candidate| candidate.timeout / 3).fold(Duration::from_secs(5), Duration::min)
+    }
+
+    async fn store(&mut self, entry: LeaseEntry, revision: u64) {
+        let key = lease_key(self.key.namespace(), self.key.name());
+        let bucket = self.bucket.clone().within(self.call_time());
+        let current = match bucket.update(&key, &entry, revision).await {
+            Ok(stored) => Ok(Some((entry, stored))),
+            Err(Error::Conflict) => match bucket.get::<LeaseEntry>(&key).await {
+                Ok(found) => Ok(Some(found.map(|found| (found.value, found.revision)).unwrap_or_default())),
+                // The bus shows an unreadable entry as an empty one, with its revision.
+                Err(Error::Codec(_)) => Ok(self.shown.entry.clone()),
+                Err(error) => Err(error),
+            },
+            Err(error) => Err(error),
+        };
+        match current {
+            Ok(Some((entry, stored))) if stored != revision => {
+                self.election.entry(entry, stored, Instant::now())
+            }
+            unchanged => {
+                tracing::debug!(lease = %self.key, "cannot store the entry: {:?}", unchanged.err());
+                tokio::time::sleep(Duration::from_millis(50)).await;
+            }
+        }
+    }
+
+    async fn call(&mut self, step: Step) {
+        let (action, outcome) = match step {
+            Step::Create => ("create", self.create().await),
+            Step::Write(write) => {
+                let (holder, intent) = (&write.lease.spec.holder, write.lease.write(&self.key));
+                let term = write.lease.term.unwrap_or_default();
+                let (action, intent) = match write.change {
+                    Change::Renew => ("renew", intent.heartbeat()),
+                    Change::Acquire => ("acquire", intent.because(format!("{holder} leads in term {term}"))),
+                    Change::Release => {
+                        ("release", intent.because("the leader is gone, and no candidate is left"))
+                    }
+                };
+                let reason = intent.reason.clone();
+                let outcome = self.send(intent).await.and_then(|done| version_of(&done)).map(|version| {
+                    if !reason.is_empty() {
+                        tracing::info!(lease = %self.key, "{reason}");
+                    }
+                    self.election.wrote(write, version, Instant::now());
+                });
+                (action, outcome)
+            }
+            Step::Delete(lease) => {
+                let sent = self.send(lease.delete(&self.key).because("the pool is retired")).await;
+                ("delete", sent.map(|_| self.election.deleted(Instant::now())))
+            }
+            _ => ("get", self.read().await),
+        };
+        self.last_call = Instant::now();
+        let word = outcome.as_ref().err().map_or("done", |refusal| refusal.code.as_str());
+        CALLS.add(1, &[KeyValue::new("action", action), KeyValue::new("outcome", word)]);
+        match outcome {
+            Ok(()) => self.failures = 0,
+            // For a create, not-found means the namespace.
+            Err(refusal)
+                if refusal.code.is_stale_read() && (action, refusal.code) != ("create", Code::NotFound) =>
+            {
+                self.election.doubt();
+            }
+            Err(refusal) => self.fail(action, &refusal),
+        }
+    }
+
+    fn fail(&mut self, action: &str, refusal: &Refusal) {
+        self.failures = self.failures.saturating_add(1);
+        let transient = refusal.code.is_transient();
+        let problem = format!("cannot {action} the Lease {}: {refusal}", self.key);
+        if self.failures.is_power_of_two() {
+            tracing::warn!(attempt = self.failures, "{problem}");
+        }
+        let ceiling = if transient { self.call_time() / 3 } else { Duration::from_secs(5) };
+        let wait = Duration::from_millis(10 << self.failures.min(10)).min(ceiling).max(refusal.retry_after());
+        let lasting = !transient || self.failures >= LASTING;
+        self.election.failed(lasting.then_some(problem), Instant::now() + wait);
+    }
+
+    async fn create(&mut self) -> Result<(), Refusal> {
+        let done = self.send(lease::create(&self.key).because("the pool has a candidate")).await?;
+        let lease = Lease { version: version_of(&done)?, uid: done.uid, ..Lease::default() };
+        self.election.read(Some(lease), Instant::now());
+        Ok(())
+    }
+
+    async fn read(&mut self) -> Result<(), Refusal> {
+        let lease = match self.send(Intent::get(lease::target(&self.key))).await {
+            Ok(done) => {
+                let object = Object::from_json(&done.object.unwrap_or_default())
+                    .map_err(|error| Refusal::new(Code::Invalid, error))?;
+                Some(Lease::read(&object).ok_or_else(not_a_number)?)
+            }
+            Err(refusal) if refusal.code == Code::NotFound => None,
+            Err(refusal) => return Err(refusal),
+        };
+        self.election.read(lease, Instant::now());
+        Ok(())
+    }
+
+    async fn send(&self, intent: Intent) -> Result<Done, Refusal> {
+        let time = self.call_time();
+        let answer = tokio::time::timeout(time, self.writer.send(intent.within(time))).await;
+        answer
+            .unwrap_or_else(|_| Err(Refusal::new(Code::Timeout, format_args!("no answer within {time:.1?}"))))
+    }
+}
+
+fn version_of(done: &Done) -> Result<u64, Refusal> {
+    done.resource_version.parse().map_err(|_| not_a_number())
+}
+
+fn not_a_number() -> Refusal {
+    Refusal::new(Code::Invalid, "its resourceVersion is not a number, so it cannot give a term")
+}

@@ -1,0 +1,240 @@
+//! One replica of leader-pool: it sorts the candidates by Lease, and keeps a task for each Lease.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    convert::Infallible,
+    sync::LazyLock,
+    time::Duration,
+};
+
+use futures::future::select_all;
+use kubebus_runtime::{
+    Followed, Host, Key, Writer,
+    bus::{self, Backoff, Bucket, Bus, Member, Role, Roster, View},
+    metrics::{self, Gauge},
+    protocol::{
+        codec,
+        member::MemberState,
+        names::Name,
+        pool::{Candidacy, LeaseEntry, SECTION, SERVICE, lease_key},
+    },
+    telemetry::Check,
+};
+use tokio::{sync::watch, time::Instant};
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::{
+    Error, VERSION,
+    election::Candidate,
+    lease::{self, Lease, Stored},
+    pool::{Keeper, Shown},
+};
+
+/// How often silence is looked for.
+const TICK: Duration = Duration::from_millis(50);
+/// How long a Lease is remembered after its last candidate was heard: more than the longest timeout, so
+/// that a wipe of NATS forgets no leader.
+const LINGER: Duration = Duration::from_secs(330);
+/// Candidates name the Leases, so their number needs a bound.
+const MAX_LEASES: usize = 1024;
+/// Further Leases outside the pools' namespace are polled instead.
+const MAX_NAMED_FEEDS: usize = 128;
+
+static LEASES: LazyLock<Gauge<i64>> =
+    LazyLock::new(|| metrics::gauge("kubebus.pool.leases", "Leases that have candidates"));
+static CANDIDATES: LazyLock<Gauge<i64>> =
+    LazyLock::new(|| metrics::gauge("kubebus.pool.candidates", "Candidates in all pools"));
+
+/// The flags of leader-pool.
+#[derive(Clone, Debug, clap::Args)]
+#[command(next_help_heading = "leader-pool")]
+#[group(id = "leader-pool")]
+#[non_exhaustive]
+pub struct Options {
+    /// Namespace of the Leases of pools that name none; give every replica the same
+    #[arg(long, env = "KUBEBUS_POOL_NAMESPACE", default_value = "kube-system", value_name = "NAME")]
+    pub pool_namespace: Name,
+}
+
+/// Runs one replica until the host shuts down. Its end changes no leader while another replica runs.
+pub async fn run(host: Host, options: Options) -> Result<(), Error> {
+    let ready = host.health.check(format!("{SERVICE}: candidates"));
+    let Some(bus) = host.connect(SERVICE, Role::Worker).await? else { return Ok(()) };
+    let bucket = Bucket::section(&bus, SERVICE, SECTION)?;
+    let namespace = options.pool_namespace.to_string();
+    let leases = Followed::start(&bus, lease::feed(&namespace))?;
+    let member = Member::join(&bus, host.member, VERSION, false, &host.health);
+    let rosters = [Roster::follow(bucket.clone()), Roster::follow(member.bucket().clone())];
+    let (publish, entries) = watch::channel(Entries::default());
+    let pools =
+        Pools { bus, bucket: bucket.clone(), namespace, leases, running: HashMap::new(), crowded: false };
+    tokio::select! {
+        () = host.shutdown.cancelled() => {}
+        never = pools.run(rosters[0].view(), entries, &ready) => match never {},
+        never = follow_entries(&bucket, &publish) => match never {},
+        never = revoke_silent(&member, &rosters) => match never {},
+    }
+    member.leave().await;
+    Ok(())
+}
+
+async fn revoke_silent(member: &Member, rosters: &[Roster]) -> Infallible {
+    loop {
+        for roster in rosters {
+            member.revoke_silent(roster).await;
+        }
+        tokio::time::sleep(TICK).await;
+    }
+}
+
+/// The Leases' entries, by key.
+#[derive(Default)]
+struct Entries {
+    synced: bool,
+    loads: u64,
+    stored: HashMap<String, (LeaseEntry, u64)>,
+}
+
+async fn follow_entries(bucket: &Bucket, publish: &watch::Sender<Entries>) -> Infallible {
+    let mut backoff = Backoff::up_to(Duration::from_millis(500));
+    loop {
+        let Err(error) = read_entries(bucket, publish).await;
+        tracing::debug!("reading the pools again: {error}");
+        publish.send_modify(|entries| entries.synced = false);
+        backoff.wait().await;
+    }
+}
+
+async fn read_entries(bucket: &Bucket, publish: &watch::Sender<Entries>) -> Result<Infallible, bus::Error> {
+    let mut tail = bucket.tail(&["lease.>"]).await?;
+    publish.send_modify(|entries| entries.stored.clear());
+    loop {
+        if tail.is_caught_up() && !publish.borrow().synced {
+            publish.send_modify(|entries| (entries.synced, entries.loads) = (true, entries.loads + 1));
+        }
+        if let Some(delivery) = tail.next().await? {
+            let entry = (codec::decode(&delivery.payload).unwrap_or_default(), delivery.sequence);
+            publish.send_modify(|entries| _ = entries.stored.insert(bucket.key_of(&delivery).into(), entry));
+        }
+    }
+}
+
+struct Pools {
+    bus: Bus,
+    bucket: Bucket,
+    namespace: String,
+    leases: Followed<Stored>,
+    running: HashMap<Key, Running>,
+    crowded: bool,
+}
+
+struct Running {
+    shown: watch::Sender<Shown>,
+    /// For a Lease outside the pools' namespace.
+    own_feed: Option<Followed<Stored>>,
+    heard: Instant,
+    _task: AbortOnDropHandle<Infallible>,
+}
+
+impl Pools {
+    async fn run(
+        mut self,
+        mut view: watch::Receiver<View>,
+        mut entries: watch::Receiver<Entries>,
+        ready: &Check,
+    ) -> Infallible {
+        loop {
+            let own_feeds = self.running.values().filter_map(|running| running.own_feed.as_ref());
+            let mut feeds: Vec<_> = own_feeds.chain([&self.leases]).map(|feed| feed.changes()).collect();
+            let (synced, by_lease) = {
+                let view = view.borrow_and_update();
+                (view.synced, by_lease(&view, &self.namespace))
+            };
+            if synced {
+                ready.pass()
+            } else {
+                ready.wait("loading")
+            }
+            self.show(synced, by_lease, &entries.borrow_and_update());
+            tokio::select! {
+                _ = view.changed() => {}
+                _ = entries.changed() => {}
+                _ = select_all(feeds.iter_mut().map(|feed| Box::pin(feed.changed()))) => {}
+                () = tokio::time::sleep(Duration::from_secs(1)) => {}
+            }
+        }
+    }
+
+    fn show(&mut self, synced: bool, mut by_lease: BTreeMap<Key, Vec<Candidate>>, entries: &Entries) {
+        let active = by_lease.values().map(|all| all.iter().filter(|candidate| !candidate.ended).count());
+        CANDIDATES.record(active.clone().sum::<usize>() as i64, &[]);
+        LEASES.record(active.filter(|count| *count > 0).count() as i64, &[]);
+        for (key, candidates) in &by_lease {
+            let heard = candidates.iter().map(|candidate| candidate.heard).max();
+            if let Some(heard) = heard.filter(|heard| heard.elapsed() < LINGER) {
+                self.keep(key, heard);
+            }
+        }
+        self.running.retain(|_, running| running.heard.elapsed() < LINGER);
+        for (key, running) in &self.running {
+            let feed =
+                running.own_feed.as_ref().or((key.namespace() == self.namespace).then_some(&self.leases));
+            let shown = Shown {
+                synced: synced && entries.synced,
+                candidates: by_lease.remove(key).unwrap_or_default(),
+                entry: entries.stored.get(&lease_key(key.namespace(), key.name())).cloned(),
+                loads: entries.loads,
+                lease: feed.and_then(|feed| match feed.get(key).ok()? {
+                    Some(object) => Lease::read(&object).map(Some),
+                    None => Some(None),
+                }),
+            };
+            running.shown.send_if_modified(|old| std::mem::replace(old, shown) != *old);
+        }
+    }
+
+    fn keep(&mut self, key: &Key, heard: Instant) {
+        if let Some(running) = self.running.get_mut(key) {
+            running.heard = heard;
+            return;
+        }
+        if self.running.len() >= MAX_LEASES {
+            if !std::mem::replace(&mut self.crowded, true) {
+                tracing::error!(
+                    "{MAX_LEASES} Leases have candidates already, so {key} and later ones must wait"
+                );
+            }
+            return;
+        }
+        let named_feeds = self.running.values().filter(|running| running.own_feed.is_some()).count();
+        let own_feed = (key.namespace() != self.namespace && named_feeds < MAX_NAMED_FEEDS)
+            .then(|| Followed::start(&self.bus, lease::feed(key.namespace()).named(key.name())).ok())
+            .flatten();
+        let (shown, changes) = watch::channel(Shown::default());
+        let keeper = Keeper::new(key.clone(), Writer::new(self.bus.clone(), VERSION), self.bucket.clone());
+        let task = AbortOnDropHandle::new(tokio::spawn(keeper.run(changes)));
+        self.running.insert(key.clone(), Running { shown, own_feed, heard, _task: task });
+        self.crowded = false;
+    }
+}
+
+/// The candidates of each Lease. An entry that no candidate of ours would write is left out.
+fn by_lease(view: &View, namespace: &str) -> BTreeMap<Key, Vec<Candidate>> {
+    let mut found = BTreeMap::<_, Vec<_>>::new();
+    for (member, seen) in
+        view.members.iter().filter(|(_, seen)| (1..=300_000).contains(&seen.entry.timeout_ms))
+    {
+        let Ok((id, candidacy)) = Candidacy::read(member, &seen.entry.details) else { continue };
+        let key =
+            Key::new(candidacy.pool.lease_namespace().unwrap_or(namespace), &candidacy.pool.lease_name());
+        found.entry(key).or_default().push(Candidate {
+            id: id.into(),
+            ended: seen.entry.state != MemberState::Active,
+            renewal: seen.entry.renewal,
+            timeout: Duration::from_millis(seen.entry.timeout_ms),
+            heard: seen.at,
+            candidacy,
+        });
+    }
+    found
+}
