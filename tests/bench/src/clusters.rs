@@ -4,8 +4,9 @@ use std::collections::HashSet;
 use std::num::NonZeroUsize;
 use std::time::Duration;
 
+use futures::future::join_all;
 use futures::stream::{self, BoxStream, StreamExt};
-use kubebus_sandbox::{Api, Builder, PATIENCE, Service, condition};
+use kubebus_sandbox::{Api, Builder, PATIENCE, Service, condition, eventually};
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep, timeout};
 
@@ -13,7 +14,7 @@ const V1BETA2: &str = "cluster.x-k8s.io/v1beta2";
 const CONCURRENT_CLUSTERS: usize = 16;
 /// Long enough for one change to be over before the next is made.
 const BETWEEN_CHANGES: Duration = Duration::from_millis(50);
-/// How long writes are counted after the restarted replicas have shown that they are at work.
+/// How long writes are counted after the restarted replicas have been through the fleet.
 const QUIET_PERIOD: Duration = Duration::from_secs(15);
 
 #[derive(clap::Args)]
@@ -74,13 +75,21 @@ pub async fn run(sandbox: Builder, Args { clusters, machines, changes }: Args) -
 
     let before = status_writes(api).await;
     replicas.iter_mut().for_each(Service::restart);
+    let start = Instant::now();
+    join_all(replicas.iter().map(Service::ready)).await;
+    eventually("as many passes as there are Clusters", async || {
+        let pages = join_all(replicas.iter().map(Service::metrics)).await;
+        let passes = pages.iter().map(|page| page.sum("kubebus_reconciles_total", &[("outcome", "done")]));
+        passes.sum::<f64>() >= clusters as f64
+    })
+    .await;
     println!(
-        "\nkilled and restarted both replicas; the next change showed after {:.1?}",
-        fleet.time_one_change().await
+        "\nkilled and restarted both replicas; they had made {clusters} passes after {:.1?}",
+        start.elapsed()
     );
     sleep(QUIET_PERIOD).await;
-    let needless = status_writes(api).await - before - 1.0;
-    println!("other writes since the restart: {needless}");
+    let needless = status_writes(api).await - before;
+    println!("writes since the restart: {needless}");
     if needless != 0.0 {
         sandbox.print_log_tails();
     }

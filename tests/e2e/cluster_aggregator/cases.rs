@@ -7,7 +7,7 @@ use kubebus_sandbox::{Api, condition, consistently, eventually};
 use serde_json::{Value, json};
 
 use super::changes::A_WHILE;
-use super::{Space, V1BETA2, replica};
+use super::space::{Space, V1BETA2, reported};
 
 #[tokio::test]
 async fn the_reference_cases_pass_on_upstreams_crds() {
@@ -24,7 +24,9 @@ async fn the_reference_cases_pass_on_upstreams_crds() {
     let (crd, name) = ("CustomResourceDefinition", "kubeadmcontrolplanes.controlplane.cluster.x-k8s.io");
     api.patch("apiextensions.k8s.io/v1", crd, name, json!({"metadata": {"labels": {V1BETA2: "v1beta2"}}}))
         .await;
-    let _services = (sandbox.start_services(["watcher", "writer"]).await, replica(&sandbox, "worker").await);
+    let printed = sandbox.kubebus(["crds"]).output().await.success();
+    assert!(!printed.contains("cluster.x-k8s.io"), "{printed}");
+    let _up = sandbox.kubebus(["up", "--only", "cluster-aggregator"]).start().await;
 
     let cases: Vec<Value> = cases.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
     assert!(cases.len() >= 31);
@@ -62,8 +64,7 @@ fn meets(cluster: &Value, expected: &Value) -> Result<(), String> {
 }
 
 async fn what_the_schema_would_refuse_is_made_to_fit(api: &Api) {
-    let foreign: Value =
-        (0..25).map(|n| super::space::reported(&format!("Foreign{n}"), "True", "")).collect();
+    let foreign: Value = (0..25).map(|n| reported(&format!("Foreign{n}"), "True", "")).collect();
     let space =
         Space::new(api, "limits", json!({"spec": {"paused": false}, "status": {"conditions": foreign}}))
             .await;
@@ -76,8 +77,8 @@ async fn what_the_schema_would_refuse_is_made_to_fit(api: &Api) {
             "version": format!("v1.{minor}.0"),
         });
         let message = format!("{minor} {}", "x".repeat(20_000));
-        let conditions = ["HealthCheckSucceeded", "OwnerRemediated"]
-            .map(|name| super::space::reported(name, "False", &message));
+        let conditions =
+            ["HealthCheckSucceeded", "OwnerRemediated"].map(|name| reported(name, "False", &message));
         let fields =
             json!({"metadata": space.owned().await, "spec": spec, "status": {"conditions": conditions}});
         space.add("Machine", &format!("m{minor}"), fields).await;

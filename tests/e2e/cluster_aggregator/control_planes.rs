@@ -149,4 +149,13 @@ pub async fn bad_conditions_affect_one_cluster(api: &Api) {
         stored["reason"] == "InvalidReasonReported" && stored["message"] == "€".repeat(10_922)
     };
     eventually("the message to be cut", cut).await;
+
+    // Over the 1 MiB that NATS carries by default.
+    kind.set_status(&space, reporting("Available", "True", &"x".repeat(1_100_000))).await;
+    space.says("ControlPlaneAvailable", INTERNAL_ERROR).await;
+    space.has("c", "/controlPlane", json!({"desiredReplicas": 3})).await;
+    kind.set_status(&bystander, reporting("Available", "True", "still followed")).await;
+    bystander.says("ControlPlaneAvailable", "True Reported: still followed").await;
+    kind.set_status(&space, reporting("Available", "True", "")).await;
+    space.says("ControlPlaneAvailable", "True Reported").await;
 }

@@ -8,9 +8,6 @@ mod reports;
 mod space;
 
 use kubebus_sandbox::{Api, Sandbox, Service, eventually};
-use serde_json::Value;
-
-use space::{Space, V1BETA2};
 
 async fn replica(sandbox: &Sandbox, name: &str) -> Service {
     sandbox.kubebus(["cluster-aggregator"]).name(name).start().await
@@ -56,9 +53,4 @@ async fn clusters_follow_their_descendants_on_our_own_crds() {
     );
     outages::a_kind_that_is_not_installed_has_no_objects(api).await;
     outages::a_restart_writes_nothing(api, &mut replicas).await;
-}
-
-/// The one field of a Cluster's status that a JSON pointer names.
-fn status_field(cluster: &Value, pointer: &str) -> Value {
-    cluster["status"].pointer(pointer).cloned().unwrap_or_default()
 }

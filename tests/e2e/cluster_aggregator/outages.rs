@@ -2,9 +2,11 @@
 
 use std::time::Duration;
 
-use kubebus_sandbox::{Api, Service, consistently};
+use futures::future::join_all;
+use kubebus_sandbox::{Api, Service, consistently, eventually};
 use serde_json::{Value, json};
 
+use super::changes::A_WHILE;
 use super::control_planes::{GROUP, INTERNAL_ERROR, Kind};
 use super::space::{Space, V1BETA2, reporting};
 use super::{delete_crd, replica, status_writes};
@@ -12,25 +14,25 @@ use super::{delete_crd, replica, status_writes};
 pub async fn a_kind_that_is_not_installed_has_no_objects(api: &Api) {
     let space = Space::new(api, "no-pools", json!({})).await;
     delete_crd(api, "machinepools.cluster.x-k8s.io").await;
-    Space::empty(api, "pools").await.has("c", "/workers", json!({})).await;
+    for had_pools in ["pools", "upstream"] {
+        Space::empty(api, had_pools).await.has("c", "/workers", json!({})).await;
+    }
     space.add("MachineDeployment", "md", json!({"spec": {"replicas": 2}})).await;
     space.has("c", "/workers", json!({"desiredReplicas": 2})).await;
 }
 
 pub async fn a_restart_writes_nothing(api: &Api, replicas: &mut [Service; 2]) {
-    let space = Space::new(api, "restart", json!({"spec": {"paused": true}})).await;
+    let clusters = api.list(V1BETA2, "Cluster", "").await.len() as f64;
     let before = status_writes(api).await;
-    for replica in replicas.iter_mut() {
-        replica.restart();
-    }
-    for replica in replicas.iter() {
-        replica.ready().await;
-    }
-    // One write shows that they are at work again.
-    space.patch("Cluster", "c", json!({"spec": {"paused": false}})).await;
-    space.says("WorkersAvailable", "True NoWorkers").await;
-    consistently("no other write", Duration::from_secs(5), async || status_writes(api).await <= before + 1.0)
-        .await;
+    replicas.iter_mut().for_each(Service::restart);
+    join_all(replicas.iter().map(Service::ready)).await;
+    eventually("as many passes as there are Clusters", async || {
+        let pages = join_all(replicas.iter().map(Service::metrics)).await;
+        let passes = pages.iter().map(|page| page.sum("kubebus_reconciles_total", &[("outcome", "done")]));
+        passes.sum::<f64>() >= clusters
+    })
+    .await;
+    consistently("no write", A_WHILE, async || status_writes(api).await == before).await;
 }
 
 /// Lets the user `watcher` read everything outside Cluster API, and these resources.
@@ -52,7 +54,7 @@ async fn allow_watcher(api: &Api, resources: &[&str]) {
 }
 
 #[tokio::test]
-async fn a_kind_that_is_stalled_or_forbidden_zeroes_nothing() {
+async fn a_kind_that_is_unsynced_or_forbidden_zeroes_nothing() {
     let sandbox = crate::sandbox().start().await;
     let api = sandbox.api();
     sandbox.kubebus(["crds", "--install"]).output().await.success();
@@ -81,7 +83,7 @@ async fn a_kind_that_is_stalled_or_forbidden_zeroes_nothing() {
     watcher.restart();
     space.says("WorkersAvailable", INTERNAL_ERROR).await;
     space.says("ControlPlaneAvailable", INTERNAL_ERROR).await;
-    worker.logged("MachineDeployment").await;
+    worker.logged("MachineDeployment.cluster.x-k8s.io is forbidden").await;
     let status = &space.cluster("c").await["status"];
     assert_eq!(
         [&status["workers"], &status["controlPlane"]],

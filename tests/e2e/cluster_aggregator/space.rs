@@ -3,8 +3,6 @@
 use kubebus_sandbox::{Api, condition, eventually_eq};
 use serde_json::{Value, json};
 
-use super::status_field;
-
 pub const V1BETA2: &str = "cluster.x-k8s.io/v1beta2";
 pub const CLUSTER_LABEL: &str = "cluster.x-k8s.io/cluster-name";
 
@@ -80,7 +78,9 @@ impl<'a> Space<'a> {
     /// Waits until a field of a Cluster's status has this value.
     pub async fn has(&self, cluster: &str, pointer: &str, expected: Value) {
         let what = format!("{pointer} of {}", self.key(cluster));
-        eventually_eq(&what, expected, async || status_field(&self.cluster(cluster).await, pointer)).await;
+        let field =
+            async || self.cluster(cluster).await["status"].pointer(pointer).cloned().unwrap_or_default();
+        eventually_eq(&what, expected, field).await;
     }
 }
 
