@@ -5,6 +5,7 @@
 mod cluster_aggregator;
 mod crds;
 mod foundation;
+mod hash_checker;
 mod lease_renewer;
 mod pod_simulator;
 mod pps;

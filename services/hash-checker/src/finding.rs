@@ -67,6 +67,21 @@ pub enum Kind {
 }
 
 impl Kind {
+    /// The kinds that can become Events and metrics.
+    pub(crate) const ALARMS: [Self; 11] = [
+        Self::Missing,
+        Self::Stale,
+        Self::Orphaned,
+        Self::Different,
+        Self::Unexplained,
+        Self::Broken,
+        Self::Duplicate,
+        Self::UnknownField,
+        Self::ExtraDocuments,
+        Self::FixedUid,
+        Self::CannotTell,
+    ];
+
     /// The spelling in output and metrics, and the reason of the Event.
     fn names(self) -> (&'static str, &'static str) {
         match self {

@@ -33,25 +33,28 @@ pub(crate) struct Posted {
     alarms: Vec<Kind>,
 }
 
-impl Posted {
-    fn count(&self, change: i64) {
-        self.alarms.iter().for_each(|kind| ALARMS.add(change, &[KeyValue::new("finding", kind.as_str())]));
-    }
+fn count(kinds: &[Kind], change: i64) {
+    kinds.iter().for_each(|kind| ALARMS.add(change, &[KeyValue::new("finding", kind.as_str())]));
 }
 
 impl Drop for Posted {
     fn drop(&mut self) {
-        self.count(-1);
+        count(&self.alarms, -1);
     }
 }
 
-#[derive(Default)]
 pub(crate) struct Reports(Mutex<HashMap<String, Weak<Posted>>>);
 
 impl Reports {
+    /// Starts every series at zero, so that a rule can tell "none" from "not running".
+    pub fn new() -> Self {
+        count(&Kind::ALARMS, 0);
+        Self(Mutex::default())
+    }
+
     pub fn post(&self, node: &str, report: Report, alarms: Vec<Kind>) -> Arc<Posted> {
         let posted = Arc::new(Posted { report, alarms });
-        posted.count(1);
+        count(&posted.alarms, 1);
         let mut reports = self.0.lock();
         if reports.len() == reports.capacity() {
             reports.retain(|_, posted| posted.strong_count() > 0);

@@ -81,6 +81,10 @@ struct Checker {
 
 /// Runs one replica until the host shuts down. It manages the `simulated` nodes and audits the rest.
 pub async fn run(host: Host, options: Options, simulated: NodeSelection) -> Result<(), Error> {
+    DRY_RUNS.add(0, &[]);
+    for verb in ["create", "delete", "patch"] {
+        WRITES.add(0, &[KeyValue::new("verb", verb)]);
+    }
     let mut worker = Worker::new(NAME, env!("CARGO_PKG_VERSION"));
     let checker = Arc::new(Checker {
         settings: Settings { dry_run: !options.no_dry_run, settle: options.settle_time },
@@ -91,7 +95,7 @@ pub async fn run(host: Host, options: Options, simulated: NodeSelection) -> Resu
             .build(),
         simulated,
         manifests: Follower::new(),
-        reports: Reports::default(),
+        reports: Reports::new(),
         handle: worker.handle(),
     });
     let follow = async {

@@ -3,6 +3,7 @@
 #![allow(clippy::expect_used, clippy::panic, clippy::unwrap_used, reason = "a panic is how a run fails")]
 
 mod clusters;
+mod mirrors;
 mod nodes;
 
 use std::path::PathBuf;
@@ -25,6 +26,8 @@ struct Args {
 enum Run {
     /// A fleet of Clusters converges under two replicas, and restarting them writes nothing.
     Clusters(clusters::Args),
+    /// One manifest edit replaces each mirror pod once, with Leases on time, and a restart replaces none.
+    Mirrors(mirrors::Args),
     /// Simulated nodes stay Ready while a replica of each service is killed in turn.
     Nodes(nodes::Args),
 }
@@ -41,6 +44,7 @@ async fn main() -> ExitCode {
     let sandbox = Sandbox::builder().kubebus(kubebus);
     let passed = match args.run {
         Run::Clusters(args) => clusters::run(sandbox, args).await,
+        Run::Mirrors(args) => mirrors::run(sandbox, args).await,
         Run::Nodes(args) => nodes::run(sandbox, args).await,
     };
     if passed { ExitCode::SUCCESS } else { ExitCode::FAILURE }

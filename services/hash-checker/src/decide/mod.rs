@@ -163,6 +163,9 @@ impl Pass<'_> {
             self.decision.findings.clone().into_iter().filter(|found| watched && found.finding != Kind::Note)
         {
             let identity = (finding.finding, finding.file.clone(), finding.pod.clone());
+            if self.memory.standing.contains_key(&identity) {
+                continue;
+            }
             let standing = before.remove(&identity).unwrap_or(Standing { since: self.now, announced: None });
             let due = standing.since + self.settings.settle + self.grace(&finding, desired);
             if due > self.now {
@@ -173,7 +176,7 @@ impl Pass<'_> {
                 }
                 self.decision.alarms.push(finding);
             }
-            self.memory.standing.entry(identity).or_insert(standing);
+            self.memory.standing.insert(identity, standing);
         }
         // While the picture is partial, a finding that is out of sight has not gone away.
         if self.decision.provisional {

@@ -65,6 +65,8 @@ impl Directory {
             }
             total += known.size;
             if total > MAX_TOTAL {
+                // This spares parsing them again at each retry.
+                self.known = found;
                 return Err(format!("its pods come to more than {} MiB", MAX_TOTAL >> 20));
             }
             found.insert(name, known);

@@ -1,6 +1,6 @@
 //! Simulated nodes under the real controller manager, with its default timings, while replicas are killed.
 
-mod record;
+pub mod record;
 
 use std::num::NonZeroUsize;
 use std::sync::{Arc, Mutex};
@@ -107,7 +107,7 @@ pub async fn run(sandbox: Builder, Args { nodes, duration }: Args) -> bool {
 }
 
 /// Feeds the API server's own watch of a kind into the record.
-async fn follow(
+pub async fn follow(
     api: &Api,
     api_version: &str,
     kind: &str,

@@ -3,6 +3,7 @@
 //! It waits for each result that it reports, so playing it is also what `--verify` checks.
 
 mod clusters;
+mod mirrors;
 mod nodes;
 mod pipeline;
 
@@ -13,4 +14,5 @@ pub async fn play(stage: &mut Stage) {
     pipeline::play(stage).await;
     nodes::play(stage).await;
     clusters::play(stage).await;
+    mirrors::play(stage).await;
 }

@@ -1,0 +1,194 @@
+//! Simulated nodes, on which hash-checker stands in for the kubelet.
+
+use std::{collections::BTreeMap, fs, time::Duration};
+
+use kubebus_sandbox::{Sandbox, consistently, eventually, eventually_eq, simulated_node};
+use serde_json::{Value, json};
+
+use super::{Directory, MIRROR, expect, kubelet_mirror, limit, manifest, pod_writes};
+
+const NODES: usize = 12;
+const FLEET: &str = "--node-selector=type=kwok";
+
+#[tokio::test]
+async fn mirrors_follow_their_manifests_and_no_fault_deletes_one() {
+    let sb = crate::sandbox().audit_log().start().await;
+    let _core = sb.start_services(["watcher", "writer"]).await;
+    let mut checkers = sb.start_services(["hash-checker", "hash-checker"]).await;
+    let (mut fleet, ..) = tokio::join!(
+        one_edit_replaces_each_mirror_once(&sb),
+        admission_defaults_cause_no_loop(&sb),
+        only_its_own_mirrors_are_touched(&sb),
+        a_broken_edit_ends_the_pod_at_the_next_scan(&sb),
+    );
+    // A second directory for one node, which must not lose its pod when the other is back first.
+    let own = Directory::publish(&sb, "--node=fleet-0", &[("db.yaml", &manifest("fleet", "db"))]).await;
+    expect(&sb, "fleet-0", 0, &[]).await;
+    let (before, writes) = (uids(&sb).await, fleet_writes(&sb));
+    assert_eq!(before.len(), NODES + 1);
+
+    for checker in &mut checkers {
+        checker.kill();
+        checker.restart();
+    }
+    assert!(fleet.publisher.terminate().await.success());
+    expect(&sb, "fleet-1", 2, &[("cannot-tell", "has stopped")]).await;
+    fleet.publisher.restart();
+    expect(&sb, "fleet-0", 0, &[]).await;
+
+    let away = fleet.path.with_extension("away");
+    fs::rename(&fleet.path, &away).unwrap();
+    expect(&sb, "fleet-1", 2, &[("cannot-tell", "cannot read")]).await;
+    fs::rename(&away, &fleet.path).unwrap();
+    expect(&sb, "fleet-1", 0, &[]).await;
+
+    own.publisher.pause();
+    sb.nats().wipe().await;
+    expect(&sb, "fleet-1", 0, &[]).await;
+    expect(&sb, "fleet-0", 2, &[("cannot-tell", "node:fleet-0, which is not published")]).await;
+    own.publisher.resume();
+    expect(&sb, "fleet-0", 0, &[]).await;
+    assert_eq!((uids(&sb).await, fleet_writes(&sb)), (before, writes));
+
+    a_restored_index_of_a_dead_publisher_deletes_nothing(&sb, &own).await;
+}
+
+/// The uid of each pod in the namespace `fleet`.
+async fn uids(sb: &Sandbox) -> BTreeMap<String, Value> {
+    let pods = sb.api().list("v1", "Pod", "fleet").await;
+    pods.iter()
+        .map(|pod| (pod["metadata"]["name"].as_str().unwrap().into(), pod["metadata"]["uid"].clone()))
+        .collect()
+}
+
+fn fleet_writes(sb: &Sandbox) -> usize {
+    pod_writes(sb, |name| name.contains("-fleet-")).len()
+}
+
+async fn node(sb: &Sandbox, name: &str) -> Value {
+    let mut node = simulated_node(name);
+    node["metadata"]["labels"]["type"] = "alone".into();
+    sb.api().create(node).await
+}
+
+/// The verbs of the writes to one pod that succeeded.
+fn done_to(sb: &Sandbox, pod: &str) -> Vec<String> {
+    pod_writes(sb, |name| name == pod)
+        .into_iter()
+        .filter(|(_, code)| *code < 300)
+        .map(|(verb, _)| verb)
+        .collect()
+}
+
+async fn one_edit_replaces_each_mirror_once(sb: &Sandbox) -> Directory {
+    let api = sb.api();
+    api.create_namespace("fleet").await;
+    let nodes = api.create_nodes("fleet", NODES + 1).await;
+    let web = manifest("fleet", "web");
+    let dir = Directory::publish(sb, FLEET, &[("web.yaml", &web)]).await;
+    let running = async |image: &str| {
+        let pods = api.list("v1", "Pod", "fleet").await;
+        pods.iter().filter(|pod| pod["spec"]["containers"][0]["image"] == image).count()
+    };
+    eventually_eq("a mirror on each node", NODES + 1, async || running("app:1").await).await;
+
+    let pod = api.get("v1", "Pod", "fleet/web-fleet-0").await.unwrap();
+    let hash = pod.pointer(MIRROR).unwrap();
+    assert_eq!(
+        (hash.as_str().unwrap().len(), &pod["metadata"]["annotations"]["kubernetes.io/config.hash"]),
+        (64, hash)
+    );
+    let uid = api.field("v1", "Node", "fleet-0", "/metadata/uid").await;
+    let owner =
+        json!({"apiVersion": "v1", "kind": "Node", "name": "fleet-0", "uid": uid, "controller": true});
+    assert_eq!(pod["metadata"]["ownerReferences"], json!([owner]));
+    assert_eq!(pod["spec"]["tolerations"], json!([{"operator": "Exists", "effect": "NoExecute"}]));
+    assert_eq!((&pod["spec"]["nodeName"], &pod["spec"]["volumes"]), (&json!("fleet-0"), &Value::Null));
+
+    api.patch("v1", "Node", &nodes[NODES], json!({"metadata": {"labels": {"type": "other"}}})).await;
+    eventually_eq("the mirror of a node that left the selector to go", NODES, async || {
+        running("app:1").await
+    })
+    .await;
+
+    // The extra document shows when the respelt file has arrived.
+    dir.write("web.yaml", format!("# Saved again\n{web}---\nmore\n").replace('\n', "\r\n"));
+    expect(sb, "fleet-0", 1, &[("extra-documents", "")]).await;
+    dir.write("web.yaml", web.replace("app:1", "app:2"));
+    eventually_eq("each mirror to be replaced", NODES, async || running("app:2").await).await;
+    for node in &nodes[..NODES] {
+        eventually_eq("one replacement", ["create", "delete", "create"], async || {
+            done_to(sb, &format!("web-{node}"))
+        })
+        .await;
+    }
+    dir
+}
+
+async fn admission_defaults_cause_no_loop(sb: &Sandbox) {
+    limit(sb, "limited").await;
+    node(sb, "limited").await;
+    let files = [("a", &*manifest("limited", "web")), ("b", &manifest("later", "late"))];
+    let _dir = Directory::publish(sb, "--node=limited", &files).await;
+    expect(sb, "limited", 1, &[("missing", "\"later\" not found")]).await;
+    sb.api().create_namespace("later").await;
+    expect(sb, "limited", 0, &[]).await;
+    let cpu =
+        sb.api().field("v1", "Pod", "limited/web-limited", "/spec/containers/0/resources/limits/cpu").await;
+    assert_eq!(cpu, "20m");
+    let once = async || pod_writes(sb, |name| name == "web-limited") == [("create".into(), 201)];
+    consistently("one create and no further write", Duration::from_secs(2), once).await;
+}
+
+async fn only_its_own_mirrors_are_touched(sb: &Sandbox) {
+    let api = sb.api();
+    api.create_namespace("mixed").await;
+    node(sb, "mixed").await;
+    let mut ordinary = kubelet_mirror("mixed", "plain", "mixed");
+    ordinary["metadata"]["annotations"].take();
+    api.create_all(vec![
+        ordinary,
+        kubelet_mirror("mixed", "theirs", "mixed"),
+        kubelet_mirror("mixed", "left", "mixed"),
+    ])
+    .await;
+    let texts = ["plain", "theirs", "ours"].map(|name| manifest("mixed", name).replace("app:1", "app:2"));
+    let dir =
+        Directory::publish(sb, "--node=mixed", &[("a", &texts[0]), ("b", &texts[1]), ("c", &texts[2])]).await;
+    let others = [("missing", "already exists"), ("different", "image"), ("orphaned", "")];
+    expect(sb, "mixed", 1, &others).await;
+
+    let ours = async || api.get("v1", "Pod", "mixed/ours-mixed").await.map(|pod| pod["metadata"].clone());
+    let first = ours().await.unwrap();
+    api.delete("v1", "Pod", "mixed/ours-mixed").await;
+    let second =
+        eventually("a new mirror", async || ours().await.filter(|new| new["uid"] != first["uid"])).await;
+    assert_eq!(second["annotations"], first["annotations"]);
+    dir.remove("c");
+    eventually("the orphan to be deleted", async || ours().await.is_none()).await;
+    expect(sb, "mixed", 1, &others).await;
+    for pod in ["plain-mixed", "theirs-mixed", "left-mixed"] {
+        assert_eq!(done_to(sb, pod), [""; 0], "{pod}");
+    }
+}
+
+async fn a_broken_edit_ends_the_pod_at_the_next_scan(sb: &Sandbox) {
+    node(sb, "broken").await;
+    let dir = Directory::scanned(sb, "--node=broken", &[("a.yaml", &manifest("default", "web"))], "1s").await;
+    expect(sb, "broken", 0, &[]).await;
+    dir.write("a.yaml", manifest("default", "web") + "    env: [{name: A, value: 1}]\n");
+    eventually_eq("the mirror to be deleted", ["create", "delete"], async || done_to(sb, "web-broken")).await;
+    expect(sb, "broken", 1, &[("broken", "spec.containers[0].env[0].value must be a string")]).await;
+}
+
+/// The restored index lacks a manifest that was added after the copy was taken.
+async fn a_restored_index_of_a_dead_publisher_deletes_nothing(sb: &Sandbox, own: &Directory) {
+    let snapshot = sb.nats().snapshot().await;
+    own.write("new.yaml", manifest("fleet", "new"));
+    eventually_eq("the new mirror", NODES + 2, async || uids(sb).await.len()).await;
+    let before = uids(sb).await;
+    own.publisher.kill();
+    sb.nats().restore(&snapshot).await;
+    expect(sb, "fleet-0", 2, &[("cannot-tell", "has gone silent")]).await;
+    assert_eq!(uids(sb).await, before);
+}
