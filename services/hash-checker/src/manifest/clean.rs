@@ -164,6 +164,8 @@ fn is_zero(value: &Value, shape: &Shape) -> bool {
 
 fn mismatch(shape: &Shape, value: &Value, path: &Path<'_>) -> Error {
     let wanted = match shape {
+        Shape::Int32 | Shape::Int64 if value.is_string() => "an integer, without quotes",
+        Shape::Int32 | Shape::Int64 if value.is_f64() => "an integer, without a decimal point",
         Shape::Bool => "true or false",
         Shape::Int32 => "a 32-bit integer",
         Shape::Int64 => "a 64-bit integer",

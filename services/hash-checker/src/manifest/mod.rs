@@ -144,7 +144,7 @@ fn without_type(document: Value) -> Result<Value, Error> {
         ("Pod", _) => "its apiVersion is not v1".into(),
         ("", _) => "it has no kind".into(),
         (kind, _) if COMMON_KINDS.contains(&kind) => format!("its kind is {kind}"),
-        _ => "its kind is not Pod".into(),
+        _ => "its kind is not exactly `Pod`".into(),
     }))
 }
 

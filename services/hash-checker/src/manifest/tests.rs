@@ -217,6 +217,9 @@ fn what_the_kubelet_refuses_is_refused_with_its_cause() {
     for (text, cause) in [
         (String::new(), "is empty"),
         (format!("---\n---\n{WEB}"), "is empty"),
+        (web_with("apiVersion: ", "apiVersion:\u{a0}"), "line 1 has a no-break space"),
+        (format!("// JSON has no comments\n{WEB_JSON}"), "invalid YAML at line 2"),
+        (more("  priority: '1'"), "spec.priority must be an integer, without quotes"),
         ("just words".into(), "not a mapping"),
         (web_with("apiVersion: v1\n", ""), "no apiVersion"),
         (web_with("v1", "apps/v1"), "apiVersion is not v1"),

@@ -36,7 +36,20 @@ pub(super) fn parse(bytes: &[u8]) -> Result<Document, Error> {
         if let Some(fault) = fault.filter(|_| value.is_err() || valid.len() <= read) {
             return Err(invalid_at(&valid, valid.len(), fault));
         }
+        let value = value.map_err(|error| with_hint(error, &valid));
         return Ok(Document { value: value?, followed: fault.is_some() || reader.has_more() });
+    }
+}
+
+/// Text copied from a web page often has no-break spaces, which look right in an editor.
+fn with_hint(error: Error, text: &str) -> Error {
+    let suspect =
+        |line: &str| line.contains(":\u{a0}") || line.trim_start_matches([' ', '-']).starts_with('\u{a0}');
+    match (error, text.lines().position(suspect)) {
+        (Error::Yaml { line, cause }, Some(at)) => {
+            Error::Yaml { line, cause: format!("{cause}; line {} has a no-break space", at + 1) }
+        }
+        (error, _) => error,
     }
 }
 
@@ -101,7 +114,14 @@ impl<'a> Reader<'a> {
             match self.next()? {
                 Event::StreamStart { .. } | Event::DocumentStart { .. } => {}
                 Event::StreamEnd { .. } => return Ok(Value::Null),
-                event => return Ok(self.node(event, 0)?.value),
+                event => {
+                    let value = self.node(event, 0)?.value;
+                    // A mistake in the first key reads as one long string, and the error comes after it.
+                    if value.is_string() {
+                        self.next()?;
+                    }
+                    return Ok(value);
+                }
             }
         }
     }
@@ -251,7 +271,9 @@ fn syntax(error: &ScanError) -> Error {
     let cause = match error.kind() {
         ErrorKind::RecursionLimitExceeded => return Error::TooDeep,
         // The parser's own message would quote the file.
-        ErrorKind::UnexpectedCharacter { .. } => "a character that cannot start a value".into(),
+        ErrorKind::UnexpectedCharacter { .. } => {
+            "a character that cannot start a value, such as ` @ or %".into()
+        }
         _ => error.info(),
     };
     Error::Yaml { line: error.marker().line(), cause }
