@@ -176,27 +176,17 @@ async fn what_a_real_kubelet_made_matches_until_it_is_edited(sb: &Sandbox) {
     let about_files = [("fixed-uid", ""), ("unknown-field", "spec.HostPID"), ("extra-documents", "")];
     expect(sb, "n1", 1, &about_files).await;
 
-    let network = |text: &str, yaml: &str, json: &str| {
-        text.replace("hostNetwork: yes", "hostNetwork: true")
-            .replace("hostNetwork: true", yaml)
-            .replace("\"hostNetwork\": true,", json)
-    };
-    let edits: [(&dyn Fn(&str) -> String, &str); 3] = [
-        (&|text| text.replace("pause:1", "pause:2"), "spec.containers[0].image (changed)"),
-        (
-            &|text| {
-                network(
-                    text,
-                    "hostNetwork: true\n  hostIPC: true",
-                    "\"hostNetwork\": true, \"hostIPC\": true,",
-                )
-            },
-            "spec.hostIPC (only in the manifest)",
-        ),
-        (&|text| network(text, "", ""), "spec.hostNetwork (only in the mirror)"),
-    ];
-    for (edit, path) in edits {
-        files.iter().for_each(|(name, text)| dir.write(name, edit(text)));
+    let (yaml, json) = ("hostNetwork: true", "\"hostNetwork\": true,");
+    let (more_yaml, more_json) = (format!("{yaml}\n  hostIPC: true"), format!("{json} \"hostIPC\": true,"));
+    for (edits, path) in [
+        (&[("pause:1", "pause:2")][..], "spec.containers[0].image (changed)"),
+        (&[(yaml, &more_yaml), (json, &more_json)], "spec.hostIPC (only in the manifest)"),
+        (&[(yaml, ""), (json, "")], "spec.hostNetwork (only in the mirror)"),
+    ] {
+        for (name, text) in &files {
+            let text = text.replace("hostNetwork: yes", yaml);
+            dir.write(name, edits.iter().fold(text, |text, (old, new)| text.replace(old, new)));
+        }
         eventually(&format!("every pair to differ at {path}"), async || {
             let (_, findings) = check(sb, "n1").await;
             let found = |name: &str| {
