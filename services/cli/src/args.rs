@@ -92,6 +92,10 @@ pub enum Command {
         #[command(flatten)]
         process: Process,
     },
+    /// Stop a worker's writes until it is resumed
+    Pause(crate::hold::Pause),
+    /// Let a worker write again after a pause, or after the breaker held it
+    Resume(crate::hold::Resume),
 }
 
 #[cfg(test)]

@@ -2,6 +2,7 @@
 
 mod args;
 mod crds;
+mod hold;
 mod inspect;
 mod lead;
 mod local_nats;
@@ -35,6 +36,8 @@ async fn run(command: Command) -> Result<ExitCode, Error> {
         Command::Up(options) => up::run(*options).await,
         Command::Inspect(command) => inspect::run(command).await,
         Command::Crds(options) => crds::run(options).await,
+        Command::Pause(options) => hold::pause(options).await,
+        Command::Resume(options) => hold::resume(options).await,
         Command::Watcher { options, kubernetes, process } => {
             serve("watcher", process, |host| kubebus_watcher::run(host, options, kubernetes)).await
         }

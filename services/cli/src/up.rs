@@ -95,6 +95,7 @@ pub async fn run(Options { only, nats_server, services, process }: Options) -> R
         let mut groups = [true, false].map(|workers| {
             let (mut host, mut tasks) = (host.clone(), JoinSet::new());
             host.shutdown = CancellationToken::new();
+            host.shadow &= workers;
             let chosen = Service::value_variants()
                 .iter()
                 .filter(|service| service.is_worker() == workers && service.is_chosen(&only));

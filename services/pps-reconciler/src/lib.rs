@@ -75,7 +75,8 @@ enum Cause {
 
 /// Runs one replica until the host shuts down.
 pub async fn run(host: Host, options: Options) -> Result<(), Error> {
-    let endpoint = endpoint(&options).await?;
+    // The webhook changes pods without the writer.
+    let endpoint = if host.shadow { None } else { endpoint(&options).await? };
     let namespace = options
         .kruise_namespace
         .into_iter()

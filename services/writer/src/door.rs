@@ -1,6 +1,9 @@
 //! The path of one intent, from its message to its answer.
 
-use std::sync::{Arc, LazyLock};
+use std::{
+    convert::Infallible,
+    sync::{Arc, LazyLock},
+};
 
 use async_nats::Message;
 use kubebus_bus::{Bucket, Bus, header};
@@ -18,7 +21,10 @@ use kubebus_telemetry::{
     metrics::{self, Counter, Histogram, KeyValue},
     trace,
 };
-use tokio::{sync::Semaphore, time::Instant};
+use tokio::{
+    sync::{Semaphore, mpsc},
+    time::Instant,
+};
 use tokio_util::task::TaskTracker;
 use tracing::{Instrument, Span};
 
@@ -30,12 +36,15 @@ use crate::{
     differ::{self, Differ},
     events,
     execute::{Caller, Executor},
+    guard::{Guards, Watch},
     lanes::{Lane, Ticket},
     policy::Policy,
     tally::Tally,
 };
 
 const ENROLMENTS_AT_ONCE: usize = 16;
+/// API calls in flight for shadows, which take no slot from live work.
+const SHADOW_CONCURRENCY: usize = 8;
 
 static INTENTS: LazyLock<Counter<u64>> =
     LazyLock::new(|| metrics::counter("kubebus.intents", "Intents answered, by worker, verb and outcome"));
@@ -55,6 +64,8 @@ pub(crate) struct Door {
     kinds: AllowList,
     leases: Lane,
     others: Lane,
+    shadows: Lane,
+    pub guards: Guards,
     rosters: Rosters,
     executor: Executor,
     differ: Differ,
@@ -74,7 +85,7 @@ struct Visit {
     diff: Option<Diff>,
 }
 
-fn is_lease(intent: &Intent) -> bool {
+pub(crate) fn is_lease(intent: &Intent) -> bool {
     intent.target.kind == "Lease"
         && intent.target.group() == "coordination.k8s.io"
         && intent.verb != Verb::Event
@@ -86,13 +97,22 @@ fn is_heartbeat(intent: &Intent) -> bool {
 }
 
 impl Door {
-    pub fn new(bus: Bus, api: Api, audit: Audit, options: &Options, kinds: AllowList) -> Self {
+    pub fn new(
+        bus: Bus,
+        api: Api,
+        audit: Audit,
+        guards: Guards,
+        options: &Options,
+        kinds: AllowList,
+    ) -> Self {
         DROPPED.add(0, &[KeyValue::new("reason", Code::Invalid.as_str())]);
         Self {
             policy: Policy::new(options),
             kinds,
             leases: Lane::new(options.lease_concurrency.into()),
             others: Lane::new(options.write_concurrency.into()),
+            shadows: Lane::new(SHADOW_CONCURRENCY),
+            guards,
             rosters: Rosters::new(bus.clone()),
             executor: Executor::new(api),
             differ: Differ::new(bus.clone()),
@@ -127,13 +147,14 @@ impl Door {
         let Some((worker, reply)) = self.bus.sender_of(&message) else {
             return DROPPED.add(1, &[KeyValue::new("reason", "reply-subject")]);
         };
-        let request: Request = match self.policy.check(&worker).and_then(|()| Bus::read(&message)) {
+        let mut request: Request = match self.policy.check(&worker).and_then(|()| Bus::read(&message)) {
             Ok(request) => request,
             Err(refusal) => {
                 DROPPED.add(1, &[KeyValue::new("reason", refusal.code.as_str())]);
                 return self.bus.reply::<Done>(reply, Err(refusal)).await;
             }
         };
+        request.intent.dry_run |= request.shadow && request.intent.is_write();
         let span = tracing::info_span!(
             parent: None,
             "write",
@@ -165,21 +186,33 @@ impl Door {
         let intent = &visit.request.intent;
         call::validate(intent)?;
         self.kinds.check(intent.target.group(), &intent.target.kind)?;
-        if is_lease(intent) { &self.leases } else { &self.others }.enter(&visit.worker, bytes)
+        self.guards.admit(&visit.worker, intent)?;
+        let live = if is_lease(intent) { &self.leases } else { &self.others };
+        if visit.request.shadow { &self.shadows } else { live }.enter(&visit.worker, bytes)
     }
 
     async fn serve(self: Arc<Self>, mut visit: Visit, mut ticket: Ticket) {
-        let (worker, Request { intent, claim, .. }) = (&visit.worker, &visit.request);
+        let (worker, Request { intent, claim, shadow, .. }) = (&visit.worker, &visit.request);
         let caller =
             Caller { worker, user: self.policy.user(worker), deadline: visit.received + intent.timeout() };
+        let mut watch = Watch::Nothing;
         let carrying_out = async {
             ticket.turn().await?;
             // After the wait, so that the claim is as fresh as it can be.
             if let Some(claim) = claim {
                 self.rosters.check(worker, claim).await?;
             }
+            watch = self.guards.before(&self.executor, &self.differ, &caller, intent).await?;
             let outcome = match intent.verb {
                 Verb::Event => self.record_event(&caller, intent).await,
+                // A diff holds values, so it goes only to a worker that was allowed the whole object.
+                _ if *shadow && intent.return_object => {
+                    let (mut outcome, diff) = self.differ.run(&self.executor, &caller, intent).await;
+                    if let Ok(done) = &mut outcome {
+                        done.diff = diff.map(|diff| diff.fit(&intent.target));
+                    }
+                    outcome
+                }
                 _ if is_heartbeat(intent) || !intent.is_write() => self.executor.run(&caller, intent).await,
                 _ => {
                     let (outcome, diff) = self.differ.run(&self.executor, &caller, intent).await;
@@ -200,7 +233,26 @@ impl Door {
             |_| Err(Refusal::new(Code::Timeout, format_args!("not done within {:?}", intent.timeout())));
         let outcome = tokio::time::timeout_at(caller.deadline, carrying_out).await.unwrap_or_else(late);
         drop(ticket);
+        self.guards.after(worker, intent, watch, &outcome, visit.diff.as_ref()).await;
         self.answer(visit, outcome).await;
+    }
+
+    /// Records the guards' Events. They are the writer's own, as the worker may have no right to any.
+    pub async fn raise(&self, mut alarms: mpsc::Receiver<Intent>) -> Infallible {
+        let writer = self.bus.identity();
+        while let Some(intent) = alarms.recv().await {
+            let caller = Caller { worker: writer, user: None, deadline: Instant::now() + intent.timeout() };
+            let outcome = self.record_event(&caller, &intent).await;
+            if outcome.as_ref().is_ok_and(|done| done.resource_version.is_empty()) {
+                continue;
+            }
+            tracing::warn!("{}: {}", intent.target, intent.body["message"].as_str().unwrap_or_default());
+            if let Err(refusal) = &outcome {
+                tracing::warn!("cannot record an Event: {refusal}");
+            }
+            self.audit.record(Record::new(writer, &intent.into(), &outcome, jiff::Timestamp::now()));
+        }
+        std::future::pending().await
     }
 
     /// The outcome has no resourceVersion if the Event was already there.
@@ -249,7 +301,11 @@ impl Door {
         if intent.is_write() && !repeated_event {
             self.tally.count(&worker, is_heartbeat(intent), &outcome);
         }
-        if intent.is_write() && !is_heartbeat(intent) && !repeated_event {
+        if intent.is_write()
+            && !is_heartbeat(intent)
+            && !repeated_event
+            && !self.guards.is_repeat(&worker, intent, &outcome)
+        {
             let mut record = Record::new(&worker, &request, &outcome, jiff::Timestamp::now());
             record.trace_id = trace::current_id().unwrap_or_default();
             record.diff = diff.unwrap_or_else(|| differ::asked(intent, None)).fit(&intent.target);

@@ -1,6 +1,6 @@
 //! The writer: the one door through which workers reach the API server.
 //!
-//! An intent is checked ([`policy`], [`call`]), waits its turn ([`lanes`]), has its claim checked
+//! An intent is checked ([`policy`], [`call`], [`guard`]), waits its turn ([`lanes`]), has its claim checked
 //! ([`claims`]), is sent ([`execute`]), answered, and recorded ([`audit`]). Nothing is stored or retried:
 //! a level-triggered worker computes a better intent than any that could be replayed.
 
@@ -12,6 +12,7 @@ mod differ;
 mod door;
 mod events;
 mod execute;
+mod guard;
 mod lanes;
 mod policy;
 mod tally;
@@ -25,7 +26,10 @@ use kubebus_kube::{Api, Identity};
 use kubebus_protocol::names::Name;
 use tokio_util::task::TaskTracker;
 
-use crate::door::Door;
+use crate::{
+    door::Door,
+    guard::{Guards, Keeper},
+};
 
 /// How long intents in flight may go on after a shutdown.
 const DRAIN_TIME: Duration = Duration::from_secs(15);
@@ -54,6 +58,8 @@ pub struct Options {
     /// How long audit records are kept; it applies when the audit stream is created
     #[arg(long, env = "KUBEBUS_AUDIT_AGE", default_value = "24h", value_parser = audit::age, value_name = "DURATION")]
     pub audit_age: Duration,
+    #[command(flatten)]
+    guards: guard::Options,
 }
 
 /// Runs one replica until the host shuts down.
@@ -72,11 +78,17 @@ pub async fn run(host: Host, options: Options, kubernetes: kubebus_kube::Options
             bus.client().queue_subscribe(bus.subjects().scoped(format_args!("{topic}.*")), "writer".into());
         subscribing.await.map_err(|error| kubebus_bus::Error::Client(error.to_string()))
     };
-    let (mut intents, mut enrolments) = (subscribe("write").await?, subscribe("enrol").await?);
     let _answering = checkup::start(&bus, &api, &options);
     let (audit, recorder) = audit::start(bus.clone(), options.audit_age);
-    let (door, tasks) =
-        (Arc::new(Door::new(bus.clone(), api, audit, &options, kubernetes.allow_kinds)), TaskTracker::new());
+    let (guards, alarms) = Guards::new(bus.clone(), options.guards.clone());
+    let door = Arc::new(Door::new(bus.clone(), api.clone(), audit, guards, &options, kubernetes.allow_kinds));
+    let mut keeper = Keeper::start(&door.guards, api, &member).await?;
+    if host.shutdown.run_until_cancelled(keeper.load(&started)).await.is_none() {
+        member.leave().await;
+        return Ok(());
+    }
+    let (mut intents, mut enrolments) = (subscribe("write").await?, subscribe("enrol").await?);
+    let tasks = TaskTracker::new();
     started.pass();
 
     let serving = async {
@@ -91,6 +103,8 @@ pub async fn run(host: Host, options: Options, kubernetes: kubebus_kube::Options
     let result = tokio::select! {
         () = serving => Ok(()),
         never = tally::publish(&door.tally, &member) => match never {},
+        never = keeper.run() => match never {},
+        never = door.raise(alarms) => match never {},
         error = identity.keep(&member) => Err(error),
     };
 

@@ -7,7 +7,7 @@ use kubebus_protocol::{
 
 use crate::Options;
 
-const BUILT_IN: [&str; 6] =
+pub(crate) const BUILT_IN: [&str; 6] =
     ["cluster-aggregator", "hash-checker", "leader-pool", "lease-renewer", "pod-simulator", "pps-reconciler"];
 /// Their buckets must never be made or used on a worker's word.
 const RESERVED: [&str; 2] = ["watcher", "writer"];

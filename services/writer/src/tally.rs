@@ -59,7 +59,7 @@ impl Tally {
 pub(crate) async fn publish(tally: &Tally, member: &Member) -> Infallible {
     loop {
         let traffic = serde_json::to_string(&tally.last_minute()).unwrap_or_default();
-        member.describe(BTreeMap::from([(TRAFFIC.into(), traffic)]));
+        member.set_detail(TRAFFIC, traffic);
         tokio::time::sleep(Duration::from_secs(1)).await;
     }
 }

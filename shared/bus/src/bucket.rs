@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use kubebus_protocol::{codec, names::Name, reply::Done};
+use kubebus_protocol::{codec, guard::SHADOW_SECTION, names::Name, reply::Done};
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::json;
 
@@ -31,9 +31,14 @@ pub struct Bucket {
 }
 
 impl Bucket {
-    /// The bucket of a worker or service. Keys under `member.` and `claim.` are taken.
+    /// The bucket of a worker or service. Keys under `member.` and `claim.` are taken. A shadow's
+    /// own bucket is the part under `shadow.`, so that it never meets the live worker.
     pub fn of(bus: &Bus, owner: &Name) -> Self {
-        Self::named(bus, &bus.subjects().bucket(owner))
+        let mut bucket = Self::named(bus, &bus.subjects().bucket(owner));
+        if bus.is_shadow() && owner == bus.identity() {
+            bucket.prefix = format!("{}{SHADOW_SECTION}.", bucket.prefix);
+        }
+        bucket
     }
 
     /// The bucket for what concerns the whole cluster, which only the watcher and the writer use.

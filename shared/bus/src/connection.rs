@@ -1,6 +1,12 @@
 //! The connection to NATS, and requests over it.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Duration,
+};
 
 use async_nats::{Client, ConnectErrorKind, Event, HeaderMap, Message, RequestErrorKind, ServerAddr};
 use bytes::Bytes;
@@ -30,20 +36,24 @@ pub struct Host {
     pub health: Health,
     /// Cancelled when the service should finish its work and return.
     pub shutdown: CancellationToken,
+    /// Whether workers run as shadows, which take no live shard and change nothing.
+    pub shadow: bool,
 }
 
 impl Host {
     /// Gathers the parts.
     pub fn new(bus: Options, member: MemberOptions, health: Health, shutdown: CancellationToken) -> Self {
-        Self { bus, member, health, shutdown }
+        Self { bus, member, health, shutdown, shadow: false }
     }
 
     /// Connects as `identity`, waiting for NATS to be reachable. Gives `None` if shut down first.
     pub async fn connect(&self, identity: &str, role: Role) -> Result<Option<Bus>, Error> {
-        self.shutdown
-            .run_until_cancelled(Bus::connect(&self.bus, identity, role, &self.health))
-            .await
-            .transpose()
+        if self.shadow && role == Role::Core {
+            return Err(Error::Config(format!("--shadow is for workers, and the {identity} is not one")));
+        }
+        let connecting = Bus::connect(&self.bus, identity, role, &self.health);
+        let bus = self.shutdown.run_until_cancelled(connecting).await.transpose()?;
+        Ok(bus.inspect(|bus| bus.0.shadow.store(self.shadow, Ordering::Release)))
     }
 }
 
@@ -66,6 +76,7 @@ struct Inner {
     identity: Name,
     role: Role,
     replicas: Option<u8>,
+    shadow: AtomicBool,
     /// Counts connections and disconnections.
     breaks: watch::Receiver<u64>,
 }
@@ -164,6 +175,7 @@ impl Bus {
             identity,
             role,
             replicas: options.nats_replicas,
+            shadow: AtomicBool::new(false),
             breaks,
         }));
         bus.check_server().await?;
@@ -196,6 +208,12 @@ impl Bus {
     /// The worker or service that is connected.
     pub fn identity(&self) -> &Name {
         &self.0.identity
+    }
+
+    /// Whether this is the connection of a shadow. The runtime makes its writes dry runs; anything else
+    /// that a worker does to the world, it must leave undone itself.
+    pub fn is_shadow(&self) -> bool {
+        self.0.shadow.load(Ordering::Acquire)
     }
 
     pub(crate) fn role(&self) -> Role {

@@ -150,6 +150,11 @@ impl Member {
         self.shared.entry.lock().details = details;
     }
 
+    /// Sets one of the member's details, and leaves the others.
+    pub fn set_detail(&self, key: &str, value: String) {
+        self.shared.entry.lock().details.insert(key.into(), value);
+    }
+
     /// Renews without waiting for the interval.
     pub fn renew_now(&self) {
         self.shared.renew_now.notify_one();

@@ -11,6 +11,8 @@ use crate::{intent::Target, names::Name};
 pub const OPERATOR: &str = "operator";
 /// The key, in a writer's member details, of its [`Report`] in JSON.
 pub const REPORT_KEY: &str = "guards";
+/// The section of a worker's bucket that holds the members and claims of its shadows.
+pub const SHADOW_SECTION: &str = "shadow";
 
 /// Who stopped a worker.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -5,6 +5,8 @@ use std::{fmt, time::Duration};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use crate::diff::Diff;
+
 /// An answer on the wire: `{"ok": {...}}` or `{"refused": {...}}`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case", try_from = "Fields<T>")]
@@ -71,6 +73,9 @@ pub struct Done {
     /// The object less its `managedFields`, if it was asked for.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub object: Option<Value>,
+    /// What the write would change, for a shadow that asked for the object.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub diff: Option<Diff>,
 }
 
 /// Why a request was refused.

@@ -83,6 +83,9 @@ impl Candidate {
                 "invalid timeout {timeout:?}: it must be between 500ms and 5m"
             )));
         }
+        if bus.is_shadow() {
+            return Err(Error::Config("a shadow cannot stand for a pool; drop --shadow".into()));
+        }
         let bucket = Bucket::section(bus, SERVICE, SECTION)?;
         let (current, tasks) = Attempt::start(&bucket, candidacy, timeout, health);
         Ok(Self { bucket, timeout, health: health.clone(), current, tasks, has_led: false })

@@ -15,7 +15,7 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tracing::{Span, field::Empty};
 
-use crate::Object;
+use crate::{Object, shadow};
 
 /// How long past an intent's deadline the writer's answer is waited for.
 const ANSWER_TIME: Duration = Duration::from_millis(500);
@@ -34,9 +34,20 @@ impl Writer {
         Self { bus, version: version.into() }
     }
 
-    /// Sends an intent or a whole request, and waits for its outcome until its deadline.
+    /// Sends an intent or a whole request, and waits for its outcome until its deadline. A shadow's write
+    /// is only a dry run.
     pub async fn send(&self, request: impl Into<Request>) -> Result<Done, Refusal> {
-        let mut request = request.into();
+        match self.is_shadow() {
+            true => Box::pin(shadow::send(self, self.bus.identity().as_str(), request.into())).await,
+            false => self.exchange(request.into()).await,
+        }
+    }
+
+    pub(crate) fn is_shadow(&self) -> bool {
+        self.bus.is_shadow()
+    }
+
+    pub(crate) async fn exchange(&self, mut request: Request) -> Result<Done, Refusal> {
         request.version = self.version.to_string();
         let (subject, timeout) =
             (self.bus.subjects().write(self.bus.identity()), request.intent.timeout() + ANSWER_TIME);

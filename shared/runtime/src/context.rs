@@ -124,8 +124,11 @@ impl Context {
         request.claim = Some(self.claim.reference().clone());
         (request.cause, request.key) = (self.cause.clone(), self.key.to_string());
         let outcome = self.writer.send(request).await;
-        let written = Written::after(&self.engine.caches(), &intent, &outcome);
-        self.written.lock().extend(written);
+        // No cache will ever show a shadow's write.
+        if outcome.is_err() || !self.writer.is_shadow() {
+            let written = Written::after(&self.engine.caches(), &intent, &outcome);
+            self.written.lock().extend(written);
+        }
         outcome
     }
 }

@@ -30,6 +30,7 @@ mod pools;
 mod process;
 mod queue;
 mod readers;
+mod shadow;
 mod store;
 mod survey;
 mod sync;

@@ -52,7 +52,8 @@ pub(crate) struct KeyState<M> {
     /// The triggers of passes that did not finish, so that the eventual write names its real cause.
     triggers: Vec<Arc<Trigger>>,
     failures: u32,
-    /// Set when the writer asked for a pause, which new changes do not cut short.
+    /// Set when the writer asked for a pause, which new changes do not cut short. The key's timer does, as
+    /// it may be that of a heartbeat.
     not_before: Option<Instant>,
 }
 
@@ -169,6 +170,7 @@ impl Pass {
             }
             Err(halt) => fail(&cx, state, &halt, reconciler.max_backoff()),
         };
+        state.not_before = state.not_before.map(|until| timer.map_or(until, |timer| until.min(timer)));
         DURATION.record(began.elapsed().as_secs_f64(), std::slice::from_ref(&worker));
         PASSES.add(1, &[worker, KeyValue::new("outcome", outcome)]);
 
@@ -219,8 +221,8 @@ async fn decide<R: Reconcile>(
 }
 
 async fn send(cx: &Context, plan: Plan) -> Result<(), Halt> {
-    let mut lost_event = None;
-    for intent in plan.intents {
+    let (mut lost_event, mut intents) = (None, plan.intents.into_iter());
+    while let Some(intent) = intents.next() {
         let (verb, target) = (intent.verb, intent.target.clone());
         match cx.send(intent).await {
             Ok(_) => tracing::debug!(key = %cx.key, "sent {} of {target}", verb.as_str()),
@@ -229,6 +231,9 @@ async fn send(cx: &Context, plan: Plan) -> Result<(), Halt> {
                 tracing::warn!(key = %cx.key, "cannot record an Event: {refusal}")
             }
             Err(mut refusal) => {
+                for heartbeat in intents.filter(|later| later.heartbeat && refusal.code.is_guard()) {
+                    _ = cx.send(heartbeat).await;
+                }
                 refusal.message = format!("{} of {target}: {}", verb.as_str(), refusal.message);
                 return Err(refusal.into());
             }
@@ -247,7 +252,8 @@ fn fail<M>(
     state.failures = state.failures.saturating_add(1);
     let (outcome, ceiling, expected) = match &halt.0 {
         Stop::Refused(refusal) => {
-            state.not_before = Some(Instant::now() + refusal.retry_after());
+            let longest_pause = if refusal.code.is_guard() { longest } else { Duration::MAX };
+            state.not_before = Some(Instant::now() + refusal.retry_after().min(longest_pause));
             let transient = refusal.code.is_transient();
             let ceiling = if transient { MAX_TRANSIENT_BACKOFF.min(longest) } else { longest };
             (refusal.code.as_str(), ceiling, transient || refusal.code.is_stale_read())

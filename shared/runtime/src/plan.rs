@@ -8,7 +8,8 @@ use crate::Unknown;
 
 /// The intents to send, in order, and when to look again unasked.
 ///
-/// The first refusal ends the plan, and the key is retried with backoff. A refused Event does not.
+/// The first refusal ends the plan, and the key is retried with backoff. A refused Event does not,
+/// and heartbeats still go after a refusal by one of the writer's guards.
 #[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
 #[must_use]

@@ -10,6 +10,9 @@ use kubebus_telemetry::{Telemetry, shutdown_on_signal};
 #[group(id = "process")]
 #[non_exhaustive]
 pub struct Process {
+    /// Run a worker beside the live one: take none of its shards, change nothing, and log what it would write
+    #[arg(long, env = "KUBEBUS_SHADOW", help_heading = "Guards")]
+    pub shadow: bool,
     /// How to reach the bus.
     #[command(flatten)]
     pub bus: kubebus_bus::Options,
@@ -39,7 +42,9 @@ impl Process {
     {
         let shutdown = shutdown_on_signal()?;
         let telemetry = Telemetry::start(program, &self.telemetry).await?;
-        let result = service(Host::new(self.bus, self.member, telemetry.health().clone(), shutdown)).await;
+        let mut host = Host::new(self.bus, self.member, telemetry.health().clone(), shutdown);
+        host.shadow = self.shadow;
+        let result = service(host).await;
         telemetry.finish().await;
         result.map_err(Into::into)
     }

@@ -49,11 +49,15 @@ impl<A: DeserializeOwned> Survey<A> {
 
 impl Handle {
     /// Answers each [`Survey`] of this worker with any number of messages, each within NATS's `max_payload`.
+    /// A shadow answers none.
     pub async fn answer_surveys<Q: DeserializeOwned, A: Serialize>(
         &self,
         answer: impl Fn(Q) -> Vec<A>,
     ) -> Infallible {
         let (bus, mut backoff) = (self.bus().await, Backoff::up_to(Duration::from_secs(1)));
+        if bus.is_shadow() {
+            return std::future::pending().await;
+        }
         loop {
             if let Ok(mut questions) =
                 bus.client().subscribe(bus.subjects().survey("*", bus.identity())).await

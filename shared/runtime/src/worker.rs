@@ -165,6 +165,9 @@ impl Worker {
         self.declared.iter().try_for_each(|cache| cache.feed().validate())?;
         let loaded = host.health.check(format!("{}: feeds", engine.name));
         let Some(bus) = host.connect(&engine.name, Role::Worker).await? else { return Ok(()) };
+        if host.shadow {
+            tracing::info!(worker = engine.name, "running as a shadow: every write is a dry run");
+        }
         engine.start(&bus);
         let member = Member::join(&bus, host.member, &engine.version, true, &host.health);
         let dispatcher =
