@@ -6,6 +6,7 @@ mod clusters;
 mod mirrors;
 mod nodes;
 mod pipeline;
+mod pods;
 
 use crate::stage::Stage;
 
@@ -15,4 +16,5 @@ pub async fn play(stage: &mut Stage) {
     nodes::play(stage).await;
     clusters::play(stage).await;
     mirrors::play(stage).await;
+    pods::play(stage).await;
 }
