@@ -6,6 +6,7 @@ mod cluster_aggregator;
 mod crds;
 mod foundation;
 mod hash_checker;
+mod leader_pool;
 mod lease_renewer;
 mod pod_simulator;
 mod pps;

@@ -3,6 +3,7 @@
 #![allow(clippy::expect_used, clippy::panic, clippy::unwrap_used, reason = "a panic is how a run fails")]
 
 mod clusters;
+mod failover;
 mod mirrors;
 mod nodes;
 
@@ -28,6 +29,8 @@ enum Run {
     Clusters(clusters::Args),
     /// One manifest edit replaces each mirror pod once, with Leases on time, and a restart replaces none.
     Mirrors(mirrors::Args),
+    /// A pool's standby takes over after SIGKILL and SIGTERM, beside kube-scheduler's.
+    Failover(failover::Args),
     /// Simulated nodes stay Ready while a replica of each service is killed in turn.
     Nodes(nodes::Args),
 }
@@ -45,6 +48,7 @@ async fn main() -> ExitCode {
     let passed = match args.run {
         Run::Clusters(args) => clusters::run(sandbox, args).await,
         Run::Mirrors(args) => mirrors::run(sandbox, args).await,
+        Run::Failover(args) => failover::run(sandbox, args).await,
         Run::Nodes(args) => nodes::run(sandbox, args).await,
     };
     if passed { ExitCode::SUCCESS } else { ExitCode::FAILURE }

@@ -1,10 +1,14 @@
 //! One pass over a pool's objects: apply each manifest, then prune.
 
-use std::collections::{BTreeMap, HashMap};
+use std::{
+    collections::{BTreeMap, HashMap, HashSet},
+    sync::Arc,
+};
 
 use futures::future::select_all;
 use kubebus_runtime::{
-    Code, Done, Feed, FeedState, Followed, Intent, Key, Leadership, Pool, Refusal, Target, Verb, Writer,
+    Code, Done, Feed, FeedState, Followed, Intent, Key, Leadership, Object, Pool, Refusal, Target, Verb,
+    Writer,
     bus::Bus,
     protocol::{
         intent::{Cause, Request},
@@ -89,23 +93,32 @@ impl<'a> Objects<'a> {
         self.feeds.values_mut().for_each(|(_, changes)| changes.mark_unchanged());
         let (mut outcome, mut kept, mut earlier) =
             (Outcome::default(), HashMap::new(), std::mem::take(&mut self.applied));
+        // By name, not by uid: a wanted object may have been made again since it was applied.
+        let name = |target: &Target| (target.kind_name(), Key::new(&target.namespace, &target.name));
+        let mut wanted = HashSet::new();
         for manifest in manifests {
             let known = earlier.remove(&manifest.target);
             let mut applied = known.unwrap_or(Applied { target: manifest.target.clone(), settled: None });
-            if let Err(trouble) = self.apply(manifest, &mut applied, &mut kept).await {
+            let result = self.apply(manifest, &mut applied, &mut kept).await;
+            // One that was refused is left to be stamped with the rest, as nothing is pruned then.
+            if !matches!(result, Err(Trouble::Problem(_))) {
+                wanted.insert(name(&applied.target));
+            }
+            if let Err(trouble) = result {
                 outcome.note(format_args!("{}: cannot apply {}", manifest.file, applied.target), trouble);
             }
             self.applied.entry(manifest.target.clone()).or_insert(applied);
         }
         let prune = complete && outcome.problems.is_empty() && outcome.delays.is_empty();
+        let action = if prune { "prune" } else { "stamp" };
         for kind in self.leadership.kinds() {
             match self.cached(&kind) {
                 Ok(objects) => {
-                    for live in objects.iter().filter(|object| !kept.contains_key(&object.uid)) {
+                    for live in objects.iter().filter(|object| !wanted.contains(&name(&object.target()))) {
                         match self.sweep(live, prune).await {
                             Ok(deleted) => outcome.deleted.extend(deleted.then(|| live.target())),
                             Err(trouble) => {
-                                outcome.note(format_args!("cannot prune {}", live.target()), trouble)
+                                outcome.note(format_args!("cannot {action} {}", live.target()), trouble)
                             }
                         }
                     }
@@ -116,7 +129,7 @@ impl<'a> Objects<'a> {
         outcome
     }
 
-    /// `kept` has the file of each uid that is wanted.
+    /// `kept` has the file of each uid applied so far, which shows two manifests of one object.
     async fn apply<'m>(
         &self,
         manifest: &'m Manifest,
@@ -166,7 +179,7 @@ impl<'a> Objects<'a> {
         Ok(read?.map(|object| object.data))
     }
 
-    fn cached(&mut self, kind: &str) -> Result<Vec<std::sync::Arc<kubebus_runtime::Object<Value>>>, Trouble> {
+    fn cached(&mut self, kind: &str) -> Result<Vec<Arc<Object<Value>>>, Trouble> {
         if !self.feeds.contains_key(kind) {
             let (name, group) = kind.split_once('.').unwrap_or((kind, ""));
             let feed =

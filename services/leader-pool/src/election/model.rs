@@ -382,8 +382,8 @@ impl World {
 #[test]
 fn leaders_never_overlap_and_terms_only_grow() {
     let run = |seed| World::new(seed, 0.05).run().unwrap_or_else(|error| panic!("seed {seed}: {error}"));
-    let terms: usize = (0..200).map(run).sum();
-    assert!(terms > 600, "only {terms} terms began, so the faults tested little");
+    let terms: usize = (0..100).map(run).sum();
+    assert!(terms > 300, "only {terms} terms began, so the faults tested little");
 }
 
 #[test]

@@ -7,6 +7,7 @@ mod mirrors;
 mod nodes;
 mod pipeline;
 mod pods;
+mod upgrade;
 
 use crate::stage::Stage;
 
@@ -14,6 +15,7 @@ use crate::stage::Stage;
 pub async fn play(stage: &mut Stage) {
     pipeline::play(stage).await;
     nodes::play(stage).await;
+    upgrade::play(stage).await;
     clusters::play(stage).await;
     mirrors::play(stage).await;
     pods::play(stage).await;
