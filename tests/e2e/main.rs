@@ -5,6 +5,7 @@
 mod cluster_aggregator;
 mod crds;
 mod foundation;
+mod guards;
 mod hash_checker;
 mod leader_pool;
 mod lease_renewer;
