@@ -4,14 +4,16 @@ use std::collections::HashSet;
 use std::num::NonZeroUsize;
 use std::time::Duration;
 
-use futures::future::join_all;
-use futures::stream::{self, BoxStream, StreamExt};
-use kubebus_sandbox::{Api, Builder, PATIENCE, Service, condition, eventually};
+use futures::future::{join_all, ready};
+use futures::stream::{self, StreamExt};
+use kubebus_sandbox::{Api, Builder, PATIENCE, Service, condition, eventually_within};
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep, timeout};
 
 const V1BETA2: &str = "cluster.x-k8s.io/v1beta2";
 const CONCURRENT_CLUSTERS: usize = 16;
+/// Added to the time that the fleet gets to converge, and to be gone through after the restart.
+const PATIENCE_PER_CLUSTER: Duration = Duration::from_millis(500);
 /// Long enough for one change to be over before the next is made.
 const BETWEEN_CHANGES: Duration = Duration::from_millis(50);
 /// How long writes are counted after the restarted replicas have been through the fleet.
@@ -30,15 +32,6 @@ pub struct Args {
     changes: NonZeroUsize,
 }
 
-/// The Clusters, as the API server's own watch shows them.
-struct Fleet<'a> {
-    api: &'a Api,
-    events: BoxStream<'static, Value>,
-    clusters: usize,
-    machines: usize,
-    changes_made: usize,
-}
-
 pub async fn run(sandbox: Builder, Args { clusters, machines, changes }: Args) -> bool {
     let (clusters, machines) = (clusters.get(), machines.get());
     let sandbox = sandbox.start().await;
@@ -50,25 +43,19 @@ pub async fn run(sandbox: Builder, Args { clusters, machines, changes }: Args) -
         .await;
     println!("created {clusters} Clusters with {} Machines in {:.1?}", clusters * machines, start.elapsed());
 
-    let events = api.watch(V1BETA2, "Cluster", "").await;
-    let mut fleet = Fleet { api, events, clusters, machines, changes_made: 0 };
     let start = Instant::now();
     let pipeline = ["watcher", "writer"].map(|name| sandbox.kubebus([name]).spawn());
     let mut replicas =
         [1, 2].map(|n| sandbox.kubebus(["cluster-aggregator"]).name(format!("replica {n}")).spawn());
-    fleet.converge().await;
+    let limit = PATIENCE + PATIENCE_PER_CLUSTER.mul_f64(clusters as f64);
+    timeout(limit, converge(api, clusters, machines)).await.expect("the Clusters did not converge");
     println!(
         "converged from a cold start in {:.1?}, with {} writes",
         start.elapsed(),
         status_writes(api).await
     );
 
-    let mut times = Vec::new();
-    for _ in 0..changes.get() {
-        sleep(BETWEEN_CHANGES).await;
-        times.push(fleet.time_one_change().await);
-    }
-    times.sort();
+    let times = time_changes(api, clusters, changes.get()).await;
     let [p50, p90, p99] = [50, 90, 99].map(|percent| times[(times.len() * percent).div_ceil(100) - 1]);
     println!("a lone change shows after: p50 {p50:.1?}, p90 {p90:.1?}, p99 {p99:.1?}");
     print_usage(pipeline.iter().chain(&replicas));
@@ -77,7 +64,7 @@ pub async fn run(sandbox: Builder, Args { clusters, machines, changes }: Args) -
     replicas.iter_mut().for_each(Service::restart);
     let start = Instant::now();
     join_all(replicas.iter().map(Service::ready)).await;
-    eventually("as many passes as there are Clusters", async || {
+    eventually_within("as many passes as there are Clusters", limit, async || {
         let pages = join_all(replicas.iter().map(Service::metrics)).await;
         let passes = pages.iter().map(|page| page.sum("kubebus_reconciles_total", &[("outcome", "done")]));
         passes.sum::<f64>() >= clusters as f64
@@ -96,40 +83,44 @@ pub async fn run(sandbox: Builder, Args { clusters, machines, changes }: Args) -
     needless == 0.0
 }
 
-impl Fleet<'_> {
-    async fn next(&mut self) -> Value {
-        let event = timeout(PATIENCE, self.events.next()).await.expect("no Cluster changes any more");
-        event.expect("the API server ended the watch")["object"].take()
-    }
-
-    async fn converge(&mut self) {
+/// Waits until every Cluster has the right status.
+async fn converge(api: &Api, clusters: usize, machines: usize) {
+    // The API server ends a watch that falls behind, as one may in this burst.
+    loop {
+        let changes = api.watch(V1BETA2, "Cluster", "").await.map(|mut event| event["object"].take());
+        let mut states = stream::iter(api.list(V1BETA2, "Cluster", "").await).chain(changes);
         let mut right = HashSet::new();
-        while right.len() < self.clusters {
-            let cluster = self.next().await;
+        while let Some(cluster) = states.next().await {
             let workers = &cluster["status"]["workers"];
-            let is_right = workers["replicas"] == self.machines
-                && workers["readyReplicas"] == self.machines
-                && workers["desiredReplicas"] == self.machines + 1
+            let is_right = workers["replicas"] == machines
+                && workers["readyReplicas"] == machines
+                && workers["desiredReplicas"] == machines + 1
                 && condition(&cluster, "WorkerMachinesUpToDate")["reason"] == "UpToDate";
             let name = cluster["metadata"]["name"].to_string();
-            if is_right {
-                right.insert(name)
-            } else {
-                right.remove(&name)
-            };
+            _ = if is_right { right.insert(name) } else { right.remove(&name) };
+            if right.len() == clusters {
+                return;
+            }
         }
     }
+}
 
-    /// From just before a MachineDeployment's status is patched to the watch event of its Cluster.
-    async fn time_one_change(&mut self) -> Duration {
-        self.changes_made += 1;
-        let (name, count) = (format!("c{}", self.changes_made % self.clusters), self.changes_made);
-        let start = Instant::now();
-        let patch = json!({"status": {"availableReplicas": count}});
-        self.api.patch_status(V1BETA2, "MachineDeployment", &format!("default/{name}"), patch).await;
-        while self.next().await["status"]["workers"]["availableReplicas"] != count {}
-        start.elapsed()
+/// Times each change from just before a MachineDeployment's status is patched to the watch event of its
+/// Cluster. The shortest comes first.
+async fn time_changes(api: &Api, clusters: usize, changes: usize) -> Vec<Duration> {
+    let (mut events, mut times) = (api.watch(V1BETA2, "Cluster", "").await, Vec::new());
+    for count in 1..=changes {
+        sleep(BETWEEN_CHANGES).await;
+        let (start, patch) = (Instant::now(), json!({"status": {"availableReplicas": count}}));
+        api.patch_status(V1BETA2, "MachineDeployment", &format!("default/c{}", count % clusters), patch)
+            .await;
+        let shows = |event: Value| ready(event["object"]["status"]["workers"]["availableReplicas"] == count);
+        let shown = timeout(PATIENCE, events.by_ref().any(shows)).await.expect("a change did not show");
+        assert!(shown, "the API server ended the watch");
+        times.push(start.elapsed());
     }
+    times.sort();
+    times
 }
 
 async fn create(api: &Api, number: usize, machines: usize) {
