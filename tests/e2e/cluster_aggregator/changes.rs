@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use http::Method;
-use kubebus_sandbox::{Api, condition, consistently, eventually};
+use kubebus_sandbox::{Api, Sandbox, condition, consistently, eventually};
 use serde_json::{Value, json};
 
 use super::space::{CLUSTER_LABEL, Space, V1BETA2, reported, reporting};
@@ -44,6 +44,16 @@ pub async fn relabelling_and_deletion_reach_both_clusters(api: &Api) {
     space.has("c", "/workers/desiredReplicas", json!(4)).await;
     space.patch("MachineSet", "ms", json!({"metadata": {"ownerReferences": null}})).await;
     space.has("c", "/workers", json!({})).await;
+}
+
+pub async fn kubectl_scales_a_deployment_and_shows_the_cluster_follow(sandbox: &Sandbox) {
+    let space = Space::new(sandbox.api(), "scale", json!({})).await;
+    let status = json!({"readyReplicas": 3, "conditions": [{"type": "Available", "status": "True"}]});
+    space.add("MachineDeployment", "md", json!({"spec": {"replicas": 3}, "status": status})).await;
+    sandbox.kubectl(["-n", "scale", "scale", "machinedeployment", "md", "--replicas=5"]).await.success();
+    space.has("c", "/workers", json!({"desiredReplicas": 5, "readyReplicas": 3})).await;
+    let row = sandbox.kubectl(["-n", "scale", "get", "clusters", "--no-headers"]).await.success();
+    assert_eq!(Vec::from_iter(row.split_whitespace().take(5)), ["c", "Unknown", "True", "5", "3"]);
 }
 
 pub async fn a_paused_cluster_freezes(api: &Api) {

@@ -41,6 +41,7 @@ async fn clusters_follow_their_descendants_on_our_own_crds() {
         reports::a_new_machine_makes_nothing_flicker(api),
         reports::a_new_generation_is_stamped_on_our_conditions_alone(api),
         changes::relabelling_and_deletion_reach_both_clusters(api),
+        changes::kubectl_scales_a_deployment_and_shows_the_cluster_follow(&sandbox),
         changes::a_paused_cluster_freezes(api),
         changes::a_terminating_cluster_is_still_aggregated(api),
         changes::a_class_in_another_namespace_is_followed(api),
