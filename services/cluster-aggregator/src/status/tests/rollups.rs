@@ -88,6 +88,18 @@ fn equal_groups_go_by_their_members_in_order_of_transition() {
 }
 
 #[test]
+fn members_with_equal_transition_times_go_by_name_however_they_are_listed() {
+    for names in [["z", "a"], ["a", "z"]] {
+        let one = names.map(|name| reporter("Machine", name, ["Ready", "False", "one"]));
+        let two = ["b", "c"].map(|name| reporter("Machine", name, ["Ready", "False", "two"]));
+        assert_eq!(
+            World::new(one.into_iter().chain(two)).says("WorkerMachinesReady"),
+            "False NotReady: * Machines a, z: one\n* Machines b, c: two"
+        );
+    }
+}
+
+#[test]
 fn a_fault_without_a_message_keeps_its_space_and_a_strange_status_is_unknown() {
     let world = World::new([reporter("MachineDeployment", "md", ["Available", "Maybe", ""])]);
     assert_eq!(world.says("WorkersAvailable"), "Unknown AvailableUnknown: * MachineDeployment md: ");
