@@ -66,6 +66,7 @@ pub async fn run(sandbox: Builder, Args { nodes }: Args) -> bool {
     let mut checkers = sandbox.start_services(["hash-checker", "hash-checker"]).await;
     api.create_nodes("node", nodes).await;
     eventually_within("every node to be Ready", limit, async || api.ready_nodes().await == nodes).await;
+    println!("{nodes} nodes are Ready");
 
     let (record, pods) = (Arc::new(Mutex::new(Record::default())), Arc::new(Mutex::new(Pods::default())));
     let (mut events, noted) = (api.watch("v1", "Pod", "default").await, pods.clone());
