@@ -8,9 +8,12 @@ use crate::{
     audit::Record,
     codec,
     feed::{FeedState, Mark, Op, Want},
+    guard::{Hold, Order},
     header,
+    inspect::{Checkup, Finding, Kind, Lookup},
     intent::{EventBody, PatchType, Request, Verb},
     member::{ClaimEntry, MemberEntry, MemberState},
+    pool::LeaseEntry,
     reply::{Code, Reply},
 };
 
@@ -37,13 +40,20 @@ impl Golden {
             codec::decode(&codec::encode(&codec::decode::<T>(bytes)?)?)
         }
         let through = match self.r#type.as_str() {
+            "Checkup" => through::<Checkup>,
             "ClaimEntry" => through::<ClaimEntry>,
             "Code" => through::<Code>,
             "EventBody" => through::<EventBody>,
             "FeedState" => through::<FeedState>,
+            "Finding" => through::<Finding>,
+            "Hold" => through::<Hold>,
+            "Kind" => through::<Kind>,
+            "LeaseEntry" => through::<LeaseEntry>,
+            "Lookup" => through::<Lookup>,
             "Mark" => through::<Mark>,
             "MemberEntry" => through::<MemberEntry>,
             "MemberState" => through::<MemberState>,
+            "Order" => through::<Order>,
             "PatchType" => through::<PatchType>,
             "Record" => through::<Record>,
             "Reply" => through::<Reply>,

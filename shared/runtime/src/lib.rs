@@ -13,6 +13,8 @@
 //!
 //! The runtime keeps the caches warm, shards keys over replicas, notes what each pass reads and runs the
 //! key again when any of that changes, sends the plan's intents, and retries with backoff.
+//!
+//! `docs/writing-a-worker.md` is a tutorial, and `examples/rust-worker` its code.
 
 mod candidate;
 mod client;

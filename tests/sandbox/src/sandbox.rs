@@ -125,7 +125,7 @@ impl Builder {
     }
 }
 
-async fn installed(tool: fn() -> Result<PathBuf, tools::Error>) -> PathBuf {
+pub(crate) async fn installed(tool: fn() -> Result<PathBuf, tools::Error>) -> PathBuf {
     tokio::task::spawn_blocking(tool).await.expect("install a tool").unwrap_or_else(|error| panic!("{error}"))
 }
 

@@ -3,12 +3,16 @@
 //! Each function returns the directory that holds its programs. They block, and may be called from many
 //! threads and processes at once.
 
+mod optional;
+
 use std::env;
 use std::fs::{self, File, TryLockError};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
+
+pub use self::optional::{cargo_build, jaeger, prometheus, python};
 
 /// A conda-forge package.
 #[derive(Clone, Copy, Debug)]
@@ -75,6 +79,9 @@ pub enum Error {
         /// How it ended.
         cause: String,
     },
+    /// Python cannot run from a bare archive.
+    #[error("the Python example needs Python 3.11 or newer with venv, or a conda client, on PATH")]
+    NoPython,
     /// Archives are pinned for one platform only.
     #[error("installing {0} on this platform needs micromamba, mamba or conda on PATH")]
     NeedsCondaClient(String),

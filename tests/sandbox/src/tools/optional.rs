@@ -1,0 +1,92 @@
+//! Programs that only some tests and checks need.
+
+use std::fs;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use serde_json::Value;
+
+use super::{CONDA_CLIENTS, Error, Package, cache_dir, cached, cargo, conda, go, on_path, run};
+
+const PROMETHEUS: Package = Package {
+    name: "prometheus",
+    version: "2.34.0",
+    build: "ha8f183a_0.tar.bz2",
+    sha256: "8fa3d0b91d722c2e98ce9f74f497f9e5a7134f60cd9454766a84bd887b948954",
+};
+const PYTHON: Package = Package {
+    name: "python",
+    version: "3.15.1",
+    build: "h6e52b48_100_cp315.conda",
+    sha256: "4e6119d277912509cfb7d68788533ca6d53e30322ff0fdcf4d8bafd60b0d6f2d",
+};
+const JAEGER_VERSION: &str = "1.75.0";
+/// The smallest of Jaeger's programs that both takes OTLP and answers queries.
+const JAEGER_PACKAGE: &str = "github.com/jaegertracing/jaeger/cmd/all-in-one";
+
+fn repository() -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../..")
+}
+
+/// `prometheus` and `promtool`.
+pub fn prometheus() -> Result<PathBuf, Error> {
+    conda(&format!("prometheus-{}", PROMETHEUS.version), &[PROMETHEUS])
+}
+
+/// `jaeger`. It is built unoptimised, which is quicker and serves a demo as well.
+pub fn jaeger() -> Result<PathBuf, Error> {
+    cached(&cache_dir()?, &format!("jaeger-{JAEGER_VERSION}"), |prefix| {
+        fs::create_dir_all(prefix).map_err(|source| Error::Cache { path: prefix.into(), source })?;
+        // `go install` refuses a module that has a replace directive, so it is built as a dependency.
+        let step = |what: &str, args: &[&str]| run(what, go()?.args(args).current_dir(prefix));
+        step("preparing Jaeger's build", &["mod", "init", "tool"])?;
+        step("downloading Jaeger", &["get", "-tool", &format!("{JAEGER_PACKAGE}@v{JAEGER_VERSION}")])?;
+        let quick = ["-gcflags=all=-N -l -dwarf=false", "-ldflags=-s -w"];
+        step("building Jaeger", &[&["build"], &quick[..], &["-o", "bin/jaeger", JAEGER_PACKAGE]].concat())
+    })
+}
+
+/// A virtual environment with `python`, and what these files of `examples/python-worker` pin.
+pub fn python(requirements: &[&str]) -> Result<PathBuf, Error> {
+    let files = requirements.iter().map(|file| repository().join("examples/python-worker").join(file));
+    let (files, mut pins) = (Vec::from_iter(files), DefaultHasher::new());
+    files.iter().for_each(|file| fs::read(file).unwrap_or_default().hash(&mut pins));
+    cached(&cache_dir()?, &format!("python-{:016x}", pins.finish()), |prefix| {
+        run("making a Python environment", Command::new(interpreter()?).args(["-m", "venv"]).arg(prefix))?;
+        let mut pip = Command::new(prefix.join("bin/python"));
+        pip.args(["-m", "pip", "install", "--quiet", "--disable-pip-version-check"]);
+        for file in &files {
+            pip.arg("--requirement").arg(file);
+        }
+        run("installing Python packages", &mut pip)
+    })
+}
+
+fn interpreter() -> Result<PathBuf, Error> {
+    let will_do = |python: &PathBuf| {
+        let check = "import ensurepip, sys; sys.exit(sys.version_info < (3, 11))";
+        Command::new(python).args(["-c", check]).output().is_ok_and(|output| output.status.success())
+    };
+    if let Some(python) = on_path("python3").filter(will_do) {
+        return Ok(python);
+    }
+    CONDA_CLIENTS.into_iter().find_map(on_path).ok_or(Error::NoPython)?;
+    Ok(conda(&format!("python-{}", PYTHON.version), &[PYTHON])?.join("python"))
+}
+
+/// Builds `targets` of this workspace with the caller's profile, and returns the path of the program `name`.
+pub fn cargo_build(targets: &[&str], name: &str) -> Result<PathBuf, Error> {
+    let failed = |cause: String| Error::Step { step: format!("building {name}"), cause };
+    let mut cargo = cargo();
+    cargo.args(["build", "--message-format=json-render-diagnostics"]).args(targets);
+    cargo.args((!cfg!(debug_assertions)).then_some("--release"));
+    let output = cargo.current_dir(repository()).stderr(Stdio::inherit()).output();
+    let output = output.map_err(|error| failed(format!("cannot run cargo: {error}")))?;
+    let built = String::from_utf8_lossy(&output.stdout)
+        .lines()
+        .filter_map(|line| serde_json::from_str::<Value>(line).ok())
+        .filter(|message| message["target"]["name"] == name)
+        .find_map(|message| message["executable"].as_str().map(PathBuf::from));
+    built.filter(|_| output.status.success()).ok_or_else(|| failed(output.status.to_string()))
+}
