@@ -10,6 +10,7 @@ mod guards;
 mod hash_checker;
 mod leader_pool;
 mod lease_renewer;
+mod observe;
 mod pod_simulator;
 mod pps;
 mod sandbox;

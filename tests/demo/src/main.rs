@@ -2,7 +2,6 @@
 
 #![allow(clippy::expect_used, clippy::panic, clippy::unwrap_used, reason = "a panic is how a scene fails")]
 
-mod binary;
 mod scenes;
 mod stage;
 
@@ -22,6 +21,9 @@ struct Args {
     /// Check that every scene plays, then exit.
     #[arg(long)]
     verify: bool,
+    /// Also run Jaeger and Prometheus. The first time, Jaeger takes some minutes to build.
+    #[arg(long)]
+    observe: bool,
     /// Run this kubebus binary instead of building one.
     #[arg(long, value_name = "PATH")]
     kubebus: Option<PathBuf>,
@@ -30,14 +32,14 @@ struct Args {
 #[tokio::main]
 async fn main() -> ExitCode {
     let args = Args::parse();
-    let kubebus = match prepare(args.kubebus) {
+    let kubebus = match prepare(args.kubebus, args.observe) {
         Ok(kubebus) => kubebus,
         Err(error) => {
             eprintln!("error: {error}");
             return ExitCode::FAILURE;
         }
     };
-    let mut stage = Stage::set(kubebus).await;
+    let mut stage = Stage::set(kubebus, args.observe).await;
     scenes::play(&mut stage).await;
     stage.check_services();
     if args.verify {
@@ -49,14 +51,19 @@ async fn main() -> ExitCode {
 }
 
 /// Gets every program that the demo runs, and returns the path of `kubebus`.
-fn prepare(given: Option<PathBuf>) -> Result<PathBuf, Box<dyn Error>> {
+fn prepare(given: Option<PathBuf>, observe: bool) -> Result<PathBuf, Box<dyn Error>> {
     let kubebus = match given {
         Some(path) => {
             path.canonicalize().map_err(|error| format!("--kubebus {}: {error}", path.display()))?
         }
-        None => binary::build()?,
+        // Naming the demo too keeps the features that its dependencies were just compiled with.
+        None => tools::cargo_build(&["--bin=kubebus", "--example=demo"], "kubebus")?,
     };
     tools::kubernetes()?;
     tools::nats_server()?;
+    if observe {
+        tools::jaeger()?;
+        tools::prometheus()?;
+    }
     Ok(kubebus)
 }

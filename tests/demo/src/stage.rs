@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use kubebus_sandbox::{Sandbox, Service};
+use kubebus_sandbox::{Jaeger, Prometheus, Sandbox, Service};
 use tokio::signal::unix::{SignalKind, signal};
 
 /// Long enough for a user who kills a service to watch what happens without it.
@@ -12,6 +12,10 @@ const RESTART_EVERY: Duration = Duration::from_secs(5);
 pub struct Stage {
     /// What runs for the rest of the demo.
     pub services: Vec<Service>,
+    /// With `--observe`, where services export their traces.
+    pub jaeger: Option<Jaeger>,
+    /// With `--observe`, set by the last scene.
+    pub prometheus: Option<Prometheus>,
     pub sandbox: Sandbox,
     kubebus: PathBuf,
     suggestions: Vec<(String, String)>,
@@ -19,12 +23,13 @@ pub struct Stage {
 
 impl Stage {
     /// Starts the servers.
-    pub async fn set(kubebus: PathBuf) -> Self {
+    pub async fn set(kubebus: PathBuf, observe: bool) -> Self {
         println!(
             "\nStarting etcd, the API server, the controller manager, the scheduler and NATS on loopback"
         );
         let sandbox = Sandbox::builder().kubebus(&kubebus).controller_manager().scheduler().start().await;
-        Self { services: Vec::new(), sandbox, kubebus, suggestions: Vec::new() }
+        let jaeger = if observe { Some(Jaeger::start(&sandbox).await) } else { None };
+        Self { services: Vec::new(), jaeger, prometheus: None, sandbox, kubebus, suggestions: Vec::new() }
     }
 
     /// Announces a scene.
@@ -39,7 +44,11 @@ impl Stage {
 
     /// Starts `kubebus ARGS` for the rest of the demo, and waits until it is ready.
     pub async fn start(&mut self, args: &[&str]) {
-        let service = self.sandbox.kubebus(args).start().await;
+        let mut launch = self.sandbox.kubebus(args);
+        if let Some(jaeger) = &self.jaeger {
+            launch = launch.env("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", jaeger.traces_endpoint());
+        }
+        let service = launch.start().await;
         self.say(format!(
             "{} is ready: pid {}, http://{}",
             service.name(),

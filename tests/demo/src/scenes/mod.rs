@@ -5,6 +5,7 @@
 mod clusters;
 mod mirrors;
 mod nodes;
+mod observe;
 mod pipeline;
 mod pods;
 mod upgrade;
@@ -19,4 +20,6 @@ pub async fn play(stage: &mut Stage) {
     clusters::play(stage).await;
     mirrors::play(stage).await;
     pods::play(stage).await;
+    // Last, so that Prometheus finds every service.
+    observe::play(stage).await;
 }
