@@ -7,7 +7,10 @@ use kubebus_runtime::{
     Code, Done, Intent, Key, Object, Refusal, Writer,
     bus::{Bucket, Error},
     metrics::{self, Counter, KeyValue},
-    protocol::pool::{LeaseEntry, lease_key},
+    protocol::{
+        member::{MEMBER_PREFIX, MemberEntry},
+        pool::{LeaseEntry, lease_key},
+    },
 };
 use tokio::{sync::watch, time::Instant};
 
@@ -28,8 +31,8 @@ static CALLS: LazyLock<Counter<u64>> = LazyLock::new(|| {
 /// What the bus shows of one Lease.
 #[derive(Clone, Default, PartialEq)]
 pub(crate) struct Shown {
-    /// Whether the candidates and the entry are being kept up to date.
-    pub synced: bool,
+    /// Whether the candidates and the entry were ever loaded. Acting on stale ones is safe.
+    pub loaded: bool,
     pub candidates: Vec<Candidate>,
     /// The entry and its revision.
     pub entry: Option<(LeaseEntry, u64)>,
@@ -47,13 +50,26 @@ pub(crate) struct Keeper {
     shown: Shown,
     failures: u32,
     last_call: Instant,
+    /// The holder as it was last fetched.
+    fetched: Option<Candidate>,
+    next_fetch: Instant,
 }
 
 impl Keeper {
     pub fn new(key: Key, writer: Writer, bucket: Bucket) -> Self {
         let (now, bucket) = (Instant::now(), bucket.expiring(ENTRY_KEPT));
         let election = Election::new(key.as_str(), now);
-        Self { key, writer, bucket, election, shown: Shown::default(), failures: 0, last_call: now }
+        Self {
+            key,
+            writer,
+            bucket,
+            election,
+            shown: Shown::default(),
+            failures: 0,
+            last_call: now,
+            fetched: None,
+            next_fetch: now,
+        }
     }
 
     pub async fn run(mut self, mut changes: watch::Receiver<Shown>) -> Infallible {
@@ -61,13 +77,19 @@ impl Keeper {
             let shown = changes.borrow_and_update().clone();
             self.take_in(shown);
             let now = Instant::now();
-            let step = match self.shown.synced {
+            let step = match self.shown.loaded {
                 true => self.election.decide(&self.shown.candidates, now, Timestamp::now()),
                 false => Step::Wait(None),
             };
             match step {
                 Step::Wait(until) => {
-                    let until = until.unwrap_or(now + POLL).min(now + POLL);
+                    let overdue = self.overdue();
+                    if let Some((_, holder)) = overdue.as_ref().filter(|(at, _)| *at <= now) {
+                        self.fetch(holder.clone()).await;
+                        continue;
+                    }
+                    let until =
+                        until.into_iter().chain(overdue.map(|(at, _)| at)).fold(now + POLL, Instant::min);
                     if let Ok(Err(_)) = tokio::time::timeout_at(until, changes.changed()).await {
                         return std::future::pending().await;
                     }
@@ -78,8 +100,14 @@ impl Keeper {
         }
     }
 
-    fn take_in(&mut self, shown: Shown) {
+    fn take_in(&mut self, mut shown: Shown) {
         let now = Instant::now();
+        if let Some(fetched) = &self.fetched
+            && let Some(known) = shown.candidates.iter_mut().find(|known| known.id == fetched.id)
+            && known.renewal < fetched.renewal
+        {
+            (known.renewal, known.heard) = (fetched.renewal, fetched.heard);
+        }
         let (entry, revision) = shown.entry.clone().unwrap_or_default();
         if shown.loads != self.shown.loads
             || (shown.entry != self.shown.entry && revision > self.election.revision())
@@ -93,6 +121,28 @@ impl Keeper {
             _ => {}
         }
         self.shown = shown;
+    }
+
+    /// The holder, and when its next renewal is overdue.
+    fn overdue(&self) -> Option<(Instant, Candidate)> {
+        let id = self.election.holder()?;
+        let holder = self.shown.candidates.iter().find(|candidate| candidate.id == id && !candidate.ended)?;
+        let interval = (holder.timeout / 5).min(Duration::from_secs(3));
+        Some((self.next_fetch.max(holder.heard + interval * 5 / 4), holder.clone()))
+    }
+
+    /// Asks for the holder's renewal: when a NATS server dies, the roster can take longer to come back than
+    /// the bucket does. A stale answer is still a renewal that was stored.
+    async fn fetch(&mut self, holder: Candidate) {
+        let period = (holder.timeout / 20).min(Duration::from_millis(500));
+        let key = format!("{MEMBER_PREFIX}{}.{}", holder.candidacy.pool.name(), holder.id);
+        self.next_fetch = Instant::now() + period;
+        if let Ok(Ok(Some(found))) =
+            tokio::time::timeout(period * 2, self.bucket.get::<MemberEntry>(&key)).await
+            && found.value.renewal > holder.renewal
+        {
+            self.fetched = Some(Candidate { renewal: found.value.renewal, heard: Instant::now(), ..holder });
+        }
     }
 
     /// A third of the shortest timeout, so that a call that hangs leaves time for another.

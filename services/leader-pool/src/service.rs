@@ -146,16 +146,16 @@ impl Pools {
         loop {
             let own_feeds = self.running.values().filter_map(|running| running.own_feed.as_ref());
             let mut feeds: Vec<_> = own_feeds.chain([&self.leases]).map(|feed| feed.changes()).collect();
-            let (synced, by_lease) = {
+            let (synced, loaded, by_lease) = {
                 let view = view.borrow_and_update();
-                (view.synced, by_lease(&view, &self.namespace))
+                (view.synced, view.loads > 0, by_lease(&view, &self.namespace))
             };
             if synced {
                 ready.pass()
             } else {
                 ready.wait("loading")
             }
-            self.show(synced, by_lease, &entries.borrow_and_update());
+            self.show(loaded, by_lease, &entries.borrow_and_update());
             tokio::select! {
                 _ = view.changed() => {}
                 _ = entries.changed() => {}
@@ -165,7 +165,7 @@ impl Pools {
         }
     }
 
-    fn show(&mut self, synced: bool, mut by_lease: BTreeMap<Key, Vec<Candidate>>, entries: &Entries) {
+    fn show(&mut self, loaded: bool, mut by_lease: BTreeMap<Key, Vec<Candidate>>, entries: &Entries) {
         let active = by_lease.values().map(|all| all.iter().filter(|candidate| !candidate.ended).count());
         CANDIDATES.record(active.clone().sum::<usize>() as i64, &[]);
         LEASES.record(active.filter(|count| *count > 0).count() as i64, &[]);
@@ -180,7 +180,7 @@ impl Pools {
             let feed =
                 running.own_feed.as_ref().or((key.namespace() == self.namespace).then_some(&self.leases));
             let shown = Shown {
-                synced: synced && entries.synced,
+                loaded: loaded && entries.loads > 0,
                 candidates: by_lease.remove(key).unwrap_or_default(),
                 entry: entries.stored.get(&lease_key(key.namespace(), key.name())).cloned(),
                 loads: entries.loads,

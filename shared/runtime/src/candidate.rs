@@ -6,7 +6,7 @@ use kubebus_bus::{Backoff, Bucket, Bus, Error, Member, MemberOptions};
 use kubebus_protocol::{
     codec,
     names::token,
-    pool::{Candidacy, LeaseEntry, Pool, Purpose, SECTION, SERVICE},
+    pool::{Candidacy, LeaseEntry, Pool, Purpose, SECTION, SERVICE, lease_key},
 };
 use kubebus_telemetry::{Check, Health};
 use parking_lot::Mutex;
@@ -161,6 +161,7 @@ impl Attempt {
             tokio::select! {
                 never = this.note_renewals() => never,
                 never = this.note_entries(&bucket, &pool) => never,
+                never = this.fetch_late_grants(&bucket) => never,
                 never = this.report(&pool, &answered) => never,
             }
         });
@@ -216,6 +217,40 @@ impl Attempt {
                 tenure.observe(&new, Instant::now());
                 *entry = Some(new);
                 true
+            });
+        }
+    }
+
+    /// When a NATS server dies, a tail can take longer to come back than the bucket does. So a leader asks
+    /// for a grant that is overdue. The answer may be stale, and is used only to extend the term.
+    async fn fetch_late_grants(&self, bucket: &Bucket) -> Infallible {
+        let (period, standing) =
+            ((self.member.timeout() / 20).min(Duration::from_millis(500)), self.member.standing());
+        loop {
+            tokio::time::sleep(period).await;
+            let (latest, entry) = (standing.borrow().clone(), self.known.borrow().entry.clone());
+            let Some(LeaseEntry { lease, grant: Some(last), .. }) = entry else { continue };
+            if last.member != latest.id || last.renewal >= latest.renewal || latest.sent.elapsed() < period {
+                continue;
+            }
+            let (namespace, name) = lease.split_once('/').unwrap_or_default();
+            let key = lease_key(namespace, name);
+            let Ok(Ok(Some(found))) = tokio::time::timeout(period * 2, bucket.get::<LeaseEntry>(&key)).await
+            else {
+                continue;
+            };
+            let extends = found
+                .value
+                .grant
+                .as_ref()
+                .is_some_and(|grant| grant.term == last.term && grant.renewal > last.renewal);
+            self.known.send_if_modified(|Known { tenure, entry }| {
+                let adopt =
+                    extends && entry.as_ref().is_some_and(|entry| entry.grant.as_ref() == Some(&last));
+                if adopt {
+                    tenure.observe(entry.insert(found.value), Instant::now());
+                }
+                adopt
             });
         }
     }

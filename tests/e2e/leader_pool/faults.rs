@@ -41,6 +41,27 @@ pub async fn one_stalled_renewal_is_retried_in_time(sb: &Sandbox) {
     assert_unchanged(sb, "kubebus-stall", &leader).await;
 }
 
+/// As after the death of the NATS server that delivered them.
+pub async fn a_leader_outlasts_the_loss_of_every_tail_of_the_bucket(sb: &Sandbox) {
+    const STREAM: &str = "KV_kubebus_tails_leader-pool";
+    let _services = proxied(sb, "tails").await;
+    let leader = candidate(sb, "tails", "--timeout=10s");
+    leads(&leader, 0).await;
+    let bus = connect(sb, "operator").await;
+    let names: Value = bus.api(&format!("CONSUMER.NAMES.{STREAM}"), "").await.unwrap();
+    let names = names["consumers"].as_array().unwrap();
+    assert!(names.len() >= 3, "{names:?}");
+    for name in names.iter().filter_map(Value::as_str) {
+        let pause = json!({"pause_until": "2200-01-01T00:00:00Z"}).to_string();
+        let paused: Value = bus.api(&format!("CONSUMER.PAUSE.{STREAM}.{name}"), pause).await.unwrap();
+        assert_eq!(paused["paused"], true);
+    }
+    for _ in 0..7 {
+        renewed(sb, "kubebus-tails").await;
+    }
+    assert_unchanged(sb, "kubebus-tails", &leader).await;
+}
+
 pub async fn a_shutdown_during_a_renewal_hands_over_at_once(sb: &Sandbox) {
     let (proxy, [leader_pool, _watcher, _writer]) = proxied(sb, "flight").await;
     let leader = candidate(sb, "flight", NEVER);

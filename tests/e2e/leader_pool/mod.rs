@@ -113,6 +113,7 @@ async fn faults_of_the_services_change_no_leader() {
     let sb = crate::sandbox().start().await;
     tokio::join!(
         faults::one_stalled_renewal_is_retried_in_time(&sb),
+        faults::a_leader_outlasts_the_loss_of_every_tail_of_the_bucket(&sb),
         faults::a_shutdown_during_a_renewal_hands_over_at_once(&sb),
         faults::another_replica_renews_for_a_killed_one_even_without_a_feed(&sb),
     );

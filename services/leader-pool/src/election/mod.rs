@@ -170,6 +170,11 @@ impl Election {
         (self.problem, self.paused_until) = (problem, until);
     }
 
+    /// The Lease's holder, as last known.
+    pub fn holder(&self) -> Option<&str> {
+        self.lease.as_ref().map(|lease| lease.spec.holder.as_str())
+    }
+
     /// The revision of the entry that is known; 0 if there is none.
     pub fn revision(&self) -> u64 {
         self.revision
