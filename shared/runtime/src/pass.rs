@@ -8,7 +8,10 @@ use std::{
 
 use futures::FutureExt;
 use kubebus_bus::Claim;
-use kubebus_protocol::{intent::Verb, reply::Refusal};
+use kubebus_protocol::{
+    intent::{Cause, Verb},
+    reply::Refusal,
+};
 use kubebus_telemetry::{
     conventions,
     metrics::{self, Counter, Histogram, KeyValue},
@@ -76,6 +79,11 @@ fn backoff(failures: u32, ceiling: Duration) -> Duration {
     Duration::from_millis(5 << failures.min(20)).min(ceiling).mul_f64(1.0 - fastrand::f64() / 4.0)
 }
 
+/// Puts first the trigger that best explains a write: the oldest change, but not one that the key made.
+fn rank(triggers: &mut [Arc<Trigger>], is_echo: impl Fn(&Cause) -> bool) {
+    triggers.sort_by_key(|trigger| (trigger.cause.object.is_none(), is_echo(&trigger.cause)));
+}
+
 impl Pass {
     pub async fn run<R: Reconcile>(
         self,
@@ -84,7 +92,7 @@ impl Pass {
         triggers: Vec<Arc<Trigger>>,
     ) -> End {
         state.triggers.extend(triggers);
-        state.triggers.sort_by_key(|trigger| trigger.cause.object.is_none());
+        rank(&mut state.triggers, |cause| state.written.iter().any(|written| written.made(cause)));
         state.triggers.truncate(MAX_TRIGGERS);
         if let Some(until) = self.wait(state) {
             return End { timer: Some(until), settled: false };
@@ -275,6 +283,14 @@ mod tests {
     use super::*;
 
     const MAX_BACKOFF: Duration = Duration::from_secs(30);
+
+    #[test]
+    fn the_echo_of_a_write_does_not_hide_a_change_that_was_merged_with_it() {
+        let change = |version| Trigger::new(Cause::change(Default::default(), version, false), None);
+        let mut triggers = [Trigger::plain("timer"), change("7"), change("8"), change("9")];
+        rank(&mut triggers, |cause| cause.resource_version == "7");
+        assert_eq!(triggers.map(|trigger| trigger.cause.resource_version.clone()), ["8", "9", "7", ""]);
+    }
 
     #[test]
     fn backoff_starts_at_10_ms_and_stops_at_its_ceiling() {

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use kubebus_protocol::{
     feed::Feed,
-    intent::{Intent, Target, Verb},
+    intent::{Cause, Intent, Target, Verb},
     reply::{Code, Done, Refusal},
     selector::Selector,
 };
@@ -132,6 +132,12 @@ impl Written {
             deadline,
         };
         caches.iter().filter(shows).map(written).collect()
+    }
+
+    /// Whether a change is this write coming back.
+    pub fn made(&self, cause: &Cause) -> bool {
+        cause.object.as_ref() == Some(&self.target)
+            && cause.resource_version.parse().is_ok_and(|version| self.until == Until::Reached(version))
     }
 
     pub fn is_shown(&self) -> bool {
