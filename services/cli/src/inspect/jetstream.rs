@@ -34,6 +34,7 @@ pub struct Config {
 #[serde(default)]
 pub struct State {
     pub bytes: u64,
+    subjects: BTreeMap<String, u64>,
 }
 
 #[derive(Default, Deserialize)]
@@ -115,6 +116,13 @@ impl Stream {
             Err(Error::JetStream { code: NO_MESSAGE, .. }) => Ok(None),
             Err(error) => Err(error),
         }
+    }
+
+    /// The subjects that match `filter` and have a message, as of one moment.
+    pub async fn subjects(&self, bus: &Bus, filter: &str) -> Result<Vec<String>, Error> {
+        let call = format!("STREAM.INFO.{}", self.config.name);
+        let found: Self = bus.api(&call, json!({"subjects_filter": filter}).to_string()).await?;
+        Ok(found.state.subjects.into_keys().collect())
     }
 
     /// Who reads the stream, each with the messages that its slowest replica has yet to be sent.

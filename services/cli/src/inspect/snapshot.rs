@@ -153,37 +153,39 @@ async fn part(bus: &Bus, stream: &Stream) -> Result<Option<Part>, Error> {
 /// Gives `None` for a bucket that has had no member lately.
 async fn service(bus: &Bus, stream: &Stream, name: &Name) -> Result<Option<Service>, Error> {
     let bucket = Bucket::of(bus, name);
-    let patterns = [MEMBER_PREFIX, CLAIM_PREFIX, SHADOW_PREFIX].map(|prefix| format!("{prefix}*"));
-    let mut tail = bucket.tail(&patterns.each_ref().map(String::as_str)).await?;
-    let mut entries = BTreeMap::new();
+    let (mut tail, mut claims) = (bucket.tail(&[&format!("{CLAIM_PREFIX}*")]).await?, BTreeMap::new());
     while !tail.is_caught_up() {
-        entries.extend(tail.next().await?.map(|delivery| (bucket.key_of(&delivery).to_owned(), delivery)));
+        if let Some(stored) = tail.next().await? {
+            let claim: ClaimEntry = codec::decode(&stored.payload).unwrap_or_default();
+            claims.insert(bucket.key_of(&stored).to_owned(), claim.member);
+        }
     }
-    let (claims, members): (Vec<_>, Vec<_>) =
-        entries.into_iter().partition(|(key, _)| key.starts_with(CLAIM_PREFIX));
-    let holders = claims.iter().filter_map(|(_, stored)| codec::decode::<ClaimEntry>(&stored.payload).ok());
-    let holders = Vec::from_iter(holders.map(|claim| claim.member));
+    // Not from the tail, which can look caught up at the moment when a renewal replaces a member's entry.
+    let mut members = Vec::new();
+    for (prefix, shadow) in [(MEMBER_PREFIX, false), (SHADOW_PREFIX, true)] {
+        let subjects = stream.subjects(bus, &format!("$KV.*.{prefix}*")).await?;
+        members.extend(subjects.into_iter().map(|subject| (subject, shadow)));
+    }
     let mut service = Service { name: name.to_string(), ..Service::default() };
-    for (key, stored) in &members {
+    for (subject, shadow) in &members {
+        let Some((body, age)) = stream.last(bus, subject).await? else { continue };
         let Ok(MemberEntry { state: MemberState::Active, timeout_ms, cold, version, details, .. }) =
-            codec::decode(&stored.payload)
+            codec::decode(&body)
         else {
             continue;
         };
-        let renewed = stream.last(bus, &stored.subject).await?;
-        let silent = renewed.is_none_or(|(_, age)| age > Duration::from_millis(timeout_ms));
-        let state = match (key.starts_with(SHADOW_PREFIX), silent, cold) {
+        let state = match (shadow, age > Duration::from_millis(timeout_ms), cold) {
             (true, true, _) => continue,
             (true, ..) => State::Shadow,
             (_, true, _) => State::Silent,
             (.., true) => State::Cold,
             _ => State::Active,
         };
-        let id = key.rsplit('.').next().unwrap_or_default().to_owned();
-        let claims = holders.iter().filter(|holder| **holder == id).count();
+        let id = subject.rsplit('.').next().unwrap_or_default().to_owned();
+        let claims = claims.values().filter(|holder| **holder == id).count();
         service.replicas.push(Replica { id, version, state, claims, details });
     }
-    if claims.iter().any(|(key, _)| key[CLAIM_PREFIX.len()..].starts_with("shard-")) {
+    if claims.keys().any(|key| key.starts_with("claim.shard-")) {
         service.shards = Some(service.running().map(|replica| replica.claims).sum());
     }
     Ok((!members.is_empty()).then_some(service))

@@ -6,11 +6,14 @@ use std::{
 };
 
 use jiff::Timestamp;
-use kubebus_bus::feed::{Change, Sink, Status, feeds, follow};
+use kubebus_bus::{
+    Bus,
+    feed::{Change, Sink, Status, feeds, follow},
+};
 use kubebus_protocol::{
     codec,
     diff::Diff,
-    feed::{Feed, FeedState, Op},
+    feed::{Feed, FeedState, Mark, Op},
     intent::Target,
     names::Name,
     selector::Selector,
@@ -58,7 +61,7 @@ pub async fn run(
     if !kind.version.is_empty() {
         wanted.version.clone_from(&kind.version);
     }
-    let feed = feeds(&bus).await?.into_iter().find(|running| covers(running, &wanted));
+    let feed = shared(&bus, &wanted).await?;
     let feed =
         feed.unwrap_or_else(|| if name.is_empty() { wanted.clone() } else { wanted.clone().named(name) });
 
@@ -72,7 +75,20 @@ pub async fn run(
     }
 }
 
-/// Whether a feed holds all of another, so that following it costs the API server no second watch.
+/// A live feed that covers `wanted`, and so costs the API server no second watch.
+async fn shared(bus: &Bus, wanted: &Feed) -> Result<Option<Feed>, Error> {
+    for feed in feeds(bus).await?.into_iter().filter(|running| covers(running, wanted)) {
+        let (subjects, id) = (bus.subjects(), feed.id());
+        if let Ok(Some(stored)) = bus.last_message(&subjects.feed_stream(&id), &subjects.mark(&id)).await
+            && codec::decode(&stored.payload).is_ok_and(|mark: Mark| mark.state == FeedState::Live)
+        {
+            return Ok(Some(feed));
+        }
+    }
+    Ok(None)
+}
+
+/// Whether a feed holds all of another.
 fn covers(running: &Feed, wanted: &Feed) -> bool {
     let mut widened = wanted.clone();
     if running.namespace.is_empty() {

@@ -3,6 +3,7 @@
 use std::{
     collections::{BTreeSet, HashMap, hash_map::Entry},
     process::ExitCode,
+    time::Duration,
 };
 
 use jiff::SignedDuration;
@@ -23,6 +24,8 @@ use super::{
 use crate::Error;
 
 const MAX_CHAIN: usize = 8;
+/// How long the watcher is waited for when the records themselves show what a spelling means.
+const LOOKUP_TIME: Duration = Duration::from_secs(3);
 /// How long after a delete whose answer had no resourceVersion a deletion is put down to it.
 const DELETION_SEEN_WITHIN: SignedDuration = SignedDuration::from_secs(60);
 
@@ -73,7 +76,10 @@ pub async fn run(
     };
     let (bus, namespace) = (common.connect().await?, super::text_of(&namespace));
     let named = records(&bus, bus.subjects().scoped(format_args!("audit.*.*.{}", token(name)))).await?;
-    let kinds = super::kinds(&bus, spelling).await;
+    let kinds = tokio::select! {
+        kinds = super::kinds(&bus, spelling) => kinds,
+        () = tokio::time::sleep(LOOKUP_TIME), if named.iter().any(|write| spells(spelling, &write.target)) => Ok(Vec::new()),
+    };
     let mut writes = of_object(named, kinds.as_deref().unwrap_or_default(), spelling, namespace)?;
     match kinds {
         _ if !writes.is_empty() => {}
