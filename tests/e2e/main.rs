@@ -8,6 +8,7 @@ mod extend;
 mod foundation;
 mod guards;
 mod hash_checker;
+mod inspect;
 mod leader_pool;
 mod lease_renewer;
 mod observe;
