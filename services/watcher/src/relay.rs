@@ -44,6 +44,11 @@ enum Error {
     Api(#[from] Failure),
 }
 
+/// Whether a watch may go on from its version after this. After a timeout it is already far behind.
+fn is_blip(failure: &Failure) -> bool {
+    matches!(failure, Failure::Unreachable(_)) || matches!(failure.code(), 429 | 500..)
+}
+
 /// Relays a feed until it is aborted.
 pub(crate) async fn run(api: Api, bus: Bus, claim: Claim, wanted: Wanted) {
     let (mut backoff, mut reported) = (Backoff::up_to(Duration::from_secs(3)), String::new());
@@ -194,33 +199,27 @@ impl Relay<'_> {
     }
 
     async fn watch(&mut self, source: &Source) -> Result<(), Error> {
-        let (mut backoff, mut failing_since) = (Backoff::up_to(Duration::from_secs(2)), None);
-        let mut renewal = false;
+        let (mut backoff, mut last_live, mut renewal) =
+            (Backoff::up_to(Duration::from_secs(2)), Instant::now(), false);
         loop {
             let began = Instant::now();
-            match self.watch_once(source, renewal).await {
-                Ok(true) => failing_since = None,
+            let ended = self.watch_once(source, std::mem::replace(&mut renewal, true)).await;
+            if self.mark.state == FeedState::Live {
+                last_live = Instant::now();
+            }
+            match ended {
+                Ok(true) if began.elapsed() > Duration::from_secs(1) => {
+                    backoff.reset();
+                    continue;
+                }
+                Ok(true) => {}
                 Ok(false) => return Ok(self.declare(FeedState::Syncing, "listing".into()).await?),
-                Err(Error::Api(failure)) if matches!(failure.code(), 0 | 429 | 500..) => {
-                    if began.elapsed() > RESUME_WITHIN
-                        && self.mark.state == FeedState::Live
-                        && !matches!(failure, Failure::Timeout)
-                    {
-                        failing_since = None;
-                    }
-                    if failing_since.get_or_insert_with(Instant::now).elapsed() > RESUME_WITHIN {
-                        return Err(failure.into());
-                    }
+                Err(Error::Api(failure)) if is_blip(&failure) && last_live.elapsed() < RESUME_WITHIN => {
                     self.report(&failure).await?;
                 }
                 Err(error) => return Err(error),
             }
-            renewal = true;
-            if failing_since.is_some() || began.elapsed() < Duration::from_secs(1) {
-                self.marking(backoff.wait()).await?;
-            } else {
-                backoff.reset();
-            }
+            self.marking(backoff.wait()).await?;
         }
     }
 

@@ -11,6 +11,8 @@ use crate::{Api, Error};
 
 const KEY: &str = "identity";
 const INTERVAL: Duration = Duration::from_secs(3);
+/// Moving a feed costs a listing, which a server that refused one call from overload does not need.
+const FAILURES_TO_COOL: usize = 3;
 
 #[derive(Serialize, Deserialize)]
 struct Stored {
@@ -50,12 +52,17 @@ impl Identity {
     /// Goes on checking, which also restores the identity after a wipe, until the two differ. The member
     /// is cold while the API server is out of reach, so that its claims pass to a replica that has it.
     pub async fn keep(&self, member: &Member) -> Error {
+        let mut failures = 0;
         loop {
             tokio::time::sleep(INTERVAL).await;
             let Some(uid) = self.actual().await else {
-                member.cool();
+                failures += 1;
+                if failures >= FAILURES_TO_COOL {
+                    member.cool();
+                }
                 continue;
             };
+            failures = 0;
             if let Err(error) = self.compare(uid).await {
                 return error;
             }
