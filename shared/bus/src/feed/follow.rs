@@ -144,6 +144,9 @@ impl Follower<'_> {
                 reporter.report(&progress.status);
                 reporter.sink.reflects(version);
             }
+            if progress.has_diverged() {
+                return Err(Error::Broken("the stream holds other objects than were delivered"));
+            }
         }
     }
 }

@@ -9,6 +9,9 @@ use kubebus_protocol::feed::{FeedState, Mark, Op};
 
 use super::Incoming;
 
+/// One may be a race with the server's count of pending messages.
+const MAX_MISCOUNTS: u32 = 3;
+
 /// A feed's state as one consumer knows it.
 #[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
@@ -46,6 +49,10 @@ pub(super) struct Progress {
     hasher: RandomState,
     candidate: Option<Status>,
     newest_version: u64,
+    /// Whether the last message was a mark whose count differs from this consumer's.
+    miscounted: bool,
+    /// How many marks in a row differed with nothing pending.
+    miscounts: u32,
     pub status: Status,
     /// Set when another mark would help.
     pub wants_mark: bool,
@@ -59,6 +66,8 @@ impl Progress {
             hasher: RandomState::new(),
             candidate: None,
             newest_version: 0,
+            miscounted: false,
+            miscounts: 0,
             status: Status::unknown(FeedState::Syncing, "loading"),
             wants_mark: true,
         }
@@ -66,6 +75,7 @@ impl Progress {
 
     /// Takes in a message, and says whether it was a mark newer than the subscription.
     pub fn observe(&mut self, message: &Incoming, sequence: u64) -> bool {
+        self.miscounted = false;
         match message {
             Incoming::Change(change) => {
                 let object = self.hasher.hash_one((&change.namespace, &change.name));
@@ -93,10 +103,16 @@ impl Progress {
             self.doubt(status);
         } else if mark.objects == self.objects.len() as u64 {
             self.newest_version = mark.resource_version.parse().unwrap_or(0);
-            self.candidate = Some(status);
-        } else if !self.status.state.is_complete() {
-            self.wants_mark = true;
+            (self.candidate, self.miscounts) = (Some(status), 0);
+        } else {
+            self.miscounted = true;
+            self.wants_mark |= !self.status.state.is_complete();
         }
+    }
+
+    /// Whether this pass has objects that the stream lacks, or the reverse, and can never be complete.
+    pub fn has_diverged(&self) -> bool {
+        self.miscounts >= MAX_MISCOUNTS
     }
 
     /// Makes the feed unknown until the next complete mark.
@@ -107,6 +123,7 @@ impl Progress {
     /// Notes that nothing is pending. If the feed is complete, gives the resourceVersion up to which
     /// every change has been delivered.
     pub fn caught_up(&mut self) -> Option<u64> {
+        self.miscounts += u32::from(std::mem::take(&mut self.miscounted));
         if let Some(status) = self.candidate.take() {
             self.status = status;
         }
@@ -160,6 +177,23 @@ mod tests {
         progress.observe(&mark(FeedState::Live, 2), 5);
         progress.observe(&change(Op::Delete, "a", 12), 6);
         assert_eq!(progress.caught_up(), Some(12));
+    }
+
+    #[test]
+    fn a_pass_that_missed_a_tombstone_diverges_but_one_that_lags_does_not() {
+        let mut progress = Progress::new(0);
+        progress.observe(&change(Op::Put, "ghost", 1), 1);
+        for sequence in 1..9 {
+            progress.observe(&mark(FeedState::Live, 0), 2 * sequence);
+            progress.observe(&change(Op::Put, "ghost", 1), 2 * sequence + 1);
+            progress.caught_up();
+        }
+        for sequence in 20..23 {
+            assert!(!progress.has_diverged());
+            progress.observe(&mark(FeedState::Live, 0), sequence);
+            progress.caught_up();
+        }
+        assert!(progress.has_diverged());
     }
 
     #[test]
