@@ -23,6 +23,11 @@ fn require(holds: bool, problem: impl std::fmt::Display) -> Result<(), Refusal> 
     if holds { Ok(()) } else { Err(Refusal::new(Code::Invalid, problem)) }
 }
 
+/// Whether it changes an existing object. An eviction or a binding is a create only in form.
+fn needs_preconditions(intent: &Intent) -> bool {
+    intent.verb.needs_preconditions() || (intent.verb == Verb::Create && !intent.subresource.is_empty())
+}
+
 /// Refuses what could not be carried out safely.
 pub(crate) fn validate(intent: &Intent) -> Result<(), Refusal> {
     let Intent { verb, target, subresource, uid, resource_version, body, .. } = intent;
@@ -35,7 +40,7 @@ pub(crate) fn validate(intent: &Intent) -> Result<(), Refusal> {
         !target.name.is_empty() || (*verb == Verb::Create && subresource.is_empty()),
         "the target has no name",
     )?;
-    if verb.needs_preconditions() && !intent.dry_run {
+    if needs_preconditions(intent) && !intent.dry_run {
         // Either alone has holes: with only a stale resourceVersion, a replace re-creates a deleted object.
         let given = !uid.is_empty() && !resource_version.trim_start_matches('0').is_empty();
         require(
@@ -76,7 +81,7 @@ pub(crate) fn of(intent: &Intent) -> Call {
     let (mut body, target) = (intent.body.clone(), &intent.target);
     let read = [("uid", &intent.uid), ("resourceVersion", &intent.resource_version)];
     let preconditions =
-        read.into_iter().filter(|(_, value)| intent.verb.needs_preconditions() && !value.is_empty());
+        read.into_iter().filter(|(_, value)| needs_preconditions(intent) && !value.is_empty());
     match (intent.verb, &mut body) {
         (Verb::Get, _) => body = Value::Null,
         (Verb::Delete, _) => {
@@ -85,6 +90,14 @@ pub(crate) fn of(intent: &Intent) -> Call {
             if intent.dry_run {
                 body["dryRun"] = json!(["All"]);
             }
+        }
+        (Verb::Create, _) if intent.subresource == "eviction" => {
+            if !body["deleteOptions"].is_object() {
+                body["deleteOptions"] = json!({});
+            }
+            body["metadata"]["name"] = target.name.as_str().into();
+            body["deleteOptions"]["preconditions"] =
+                preconditions.map(|(field, value)| (field, value.as_str())).collect();
         }
         (_, Value::Array(operations)) => {
             operations.extend(preconditions.map(|(field, value)| json!({"op": "replace", "path": format!("/metadata/{field}"), "value": value})));
@@ -149,6 +162,16 @@ mod tests {
         );
         let patch = of(&intent(Verb::Patch, json!([{"op": "remove", "path": "/x"}])).json_patch()).body;
         assert_eq!(patch[2], json!({"op": "replace", "path": "/metadata/resourceVersion", "value": "7"}));
+    }
+
+    #[test]
+    fn an_eviction_and_a_binding_are_guarded_like_any_change() {
+        for (subresource, place) in [("eviction", "/deleteOptions/preconditions"), ("binding", "/metadata")] {
+            let create = intent(Verb::Create, json!({"deleteOptions": 1})).subresource(subresource);
+            let guard = of(&create).body.pointer(place).unwrap().clone();
+            assert_eq!((&guard["uid"], &guard["resourceVersion"]), (&json!("u"), &json!("7")));
+            assert!(validate(&create.against("", "")).is_err());
+        }
     }
 
     #[test]
