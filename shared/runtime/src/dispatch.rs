@@ -77,7 +77,12 @@ impl<R: Reconcile> Dispatcher<R> {
                     let held = held.borrow_and_update().clone();
                     self.reshard(&held);
                 }
-                Some(Ok(finished)) = self.running.join_next() => self.finish(finished),
+                Some(ended) = self.running.join_next() => match ended {
+                    Ok(finished) => self.finish(finished),
+                    // A pass contains its worker's panics, so this is the runtime's own, and the key is
+                    // lost. Ending the replica hands it to another.
+                    Err(error) => std::panic::resume_unwind(Box::new(error)),
+                },
                 () = self.engine.work.notified() => {}
                 () = tokio::time::sleep_until(timer.unwrap_or_else(Instant::now)), if timer.is_some() => {}
                 _ = standing.changed() => {}

@@ -1,6 +1,9 @@
 //! Keeps a store in step with its feed, and runs the keys that a change concerns.
 
-use std::sync::{Arc, LazyLock};
+use std::{
+    panic::{AssertUnwindSafe, catch_unwind},
+    sync::{Arc, LazyLock},
+};
 
 use futures::future::BoxFuture;
 use kubebus_bus::{
@@ -46,6 +49,13 @@ static UNREADABLE: LazyLock<Counter<u64>> = LazyLock::new(|| {
 pub trait Data: DeserializeOwned + PartialEq + Send + Sync + 'static {}
 
 impl<T: DeserializeOwned + PartialEq + Send + Sync + 'static> Data for T {}
+
+/// Runs a worker's `Deserialize`. A panic there costs one object, as an error does.
+fn decoded<T, E: ToString>(decode: impl FnOnce() -> Result<T, E>) -> Result<T, String> {
+    let result =
+        catch_unwind(AssertUnwindSafe(decode)).map_err(|_| "the worker panicked while decoding it")?;
+    result.map_err(|error| error.to_string())
+}
 
 /// A cache, whatever its type.
 pub(crate) trait AnyCache: Send + Sync {
@@ -115,12 +125,12 @@ impl<T: Data> AnyCache for Cache<T> {
     }
 
     fn correction(&self, key: Key, object: Option<&Value>) -> Correction {
-        let slot: Option<Slot<T>> = object.map(|object| match Object::from_json(object) {
+        let slot: Option<Slot<T>> = object.map(|object| match decoded(|| Object::from_json(object)) {
             Ok(object) => Slot::Known(Arc::new(object)),
-            Err(error) => Slot::Unreadable(Box::new(Unreadable {
+            Err(why) => Slot::Unreadable(Box::new(Unreadable {
                 uid: String::new(),
                 resource_version: String::new(),
-                why: error.to_string(),
+                why,
                 stand_in: self.state.read().table.objects.get(&key).and_then(Slot::placed_by).cloned(),
             })),
         });
@@ -139,7 +149,7 @@ struct Updater<'a, T> {
 impl<T: Data> Updater<'_, T> {
     fn decode(&self, change: &Change, body: &[u8]) -> Result<Arc<Object<T>>, String> {
         let object = Object {
-            data: codec::decode(body).map_err(|error| error.to_string())?,
+            data: decoded(|| codec::decode(body))?,
             api_version: change.api_version.clone(),
             kind: self.cache.feed.kind.clone(),
             namespace: change.namespace.clone(),

@@ -31,8 +31,18 @@ struct Data {
 }
 
 #[derive(PartialEq, Deserialize)]
+#[serde(try_from = "String")]
 enum Mode {
     Panic,
+}
+
+impl TryFrom<String> for Mode {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        assert_ne!(text, "panic while decoding", "this panic is part of the test");
+        if text == "Panic" { Ok(Self::Panic) } else { Err(text) }
+    }
 }
 
 type Log<T> = Arc<Mutex<Vec<T>>>;
@@ -135,6 +145,7 @@ async fn a_change_to_anything_read_runs_the_key(sb: &Sandbox) {
 async fn a_panic_or_a_bad_object_costs_one_key(sb: &Sandbox) {
     let objects = vec![
         config_map("faulty", "panics", json!({"mode": "Panic"})),
+        config_map("faulty", "explosive", json!({"mode": "panic while decoding"})),
         grouped("faulty", "undecodable", json!({"mode": "?"})),
         config_map("faulty", "head", Value::Null),
         config_map("faulty", "sound", Value::Null),
@@ -148,7 +159,7 @@ async fn a_panic_or_a_bad_object_costs_one_key(sb: &Sandbox) {
         async || sb.api().field("v1", "ConfigMap", "faulty/head", "/data/count").await.is_null(),
     )
     .await;
-    for name in ["panics", "undecodable"] {
+    for name in ["panics", "explosive", "undecodable"] {
         sb.api().patch("v1", "ConfigMap", &format!("faulty/{name}"), json!({"data": {"mode": null}})).await;
         count(sb, &format!("faulty/{name}"), "0").await;
     }
