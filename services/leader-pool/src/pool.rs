@@ -145,10 +145,14 @@ impl Keeper {
         }
     }
 
-    /// A third of the shortest timeout, so that a call that hangs leaves time for another.
+    /// A third of the holder's timeout, so that a call that hangs leaves time for another. With no holder
+    /// it is that of the most patient candidate: a hasty standby must not cut short the calls for others.
     fn call_time(&self) -> Duration {
         let active = self.shown.candidates.iter().filter(|candidate| !candidate.ended);
-        active.map(|candidate| candidate.timeout / 3).fold(Duration::from_secs(5), Duration::min)
+        let holder = self.election.holder();
+        let served =
+            active.max_by_key(|candidate| (holder.is_some_and(|id| candidate.id == id), candidate.timeout));
+        served.map_or(Duration::MAX, |candidate| candidate.timeout / 3).min(Duration::from_secs(5))
     }
 
     async fn store(&mut self, entry: LeaseEntry, revision: u64) {

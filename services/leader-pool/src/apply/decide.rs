@@ -96,6 +96,11 @@ impl Leader<'_> {
         }
     }
 
+    fn stamp(&self, live: &Value) -> Intent {
+        let stamp = json!({"metadata": {"annotations": {TERM_ANNOTATION: self.term.to_string()}}});
+        against(Verb::Patch, live, stamp).because(format!("term {} began", self.term))
+    }
+
     /// The write that makes `live` what `manifest` asks for, if one is needed. `settled` is the
     /// [`content`] that this term's last write left, which differs from the manifest wherever the API
     /// server rewrites a value.
@@ -131,9 +136,16 @@ impl Leader<'_> {
             let owner =
                 [Some(pool), label(live, VERSION_LABEL)].into_iter().flatten().collect::<Vec<_>>().join(" ");
             let why = format!("it belongs to the pool {owner}; put ${{KUBEBUS_POOL_VERSION}} in its name");
-            return if same_manifest { Ok(None) } else { Err(why) };
+            // Its owner would delete it on retiring, so only what is never deleted can be shared.
+            return if same_manifest && holds_others(target) { Ok(None) } else { Err(why) };
         }
         self.check_term(live)?;
+        let mut restamped = live.clone();
+        restamped["metadata"]["annotations"][TERM_ANNOTATION] = term.as_str().into();
+        if !stamped && contains(&restamped, &wanted) {
+            // The whole manifest would replace lists, and so erase what others added to their items.
+            return Ok(Some(self.stamp(live)));
+        }
         let reason = match (same_manifest, stamped) {
             (true, true) if contains(live, &wanted) || settled == Some(&content(live)) => return Ok(None),
             (true, true) => "it drifted".into(),
@@ -160,9 +172,7 @@ impl Leader<'_> {
         Ok(if has_owner {
             None
         } else if !prune {
-            let stamp = json!({"metadata": {"annotations": {TERM_ANNOTATION: self.term.to_string()}}});
-            let stamp = against(Verb::Patch, live, stamp).because(format!("term {} began", self.term));
-            (term_of(live) != Some(self.term)).then_some(stamp)
+            (term_of(live) != Some(self.term)).then(|| self.stamp(live))
         } else if holds_others(&Target::of(live)) {
             let unmarked = json!({"metadata": {
                 "labels": {POOL_LABEL: null, VERSION_LABEL: null},
@@ -238,6 +248,15 @@ mod tests {
     }
 
     #[test]
+    fn a_new_term_keeps_what_others_added_inside_lists() {
+        let wanted = manifest(json!([{"name": "hook"}]));
+        let mut live = applied(&wanted);
+        live["data"][0]["caBundle"] = "injected".into();
+        let stamp = apply("1.30", 6, &wanted, Some(&live)).unwrap().unwrap();
+        assert_eq!(stamp.body, json!({"metadata": {"annotations": {TERM_ANNOTATION: "6"}}}));
+    }
+
+    #[test]
     fn a_field_dropped_from_the_file_is_removed() {
         let live = applied(&manifest(json!({"a": "1", "b": "2"})));
         let patch = apply("1.30", 5, &manifest(json!({"a": "1"})), Some(&live)).unwrap().unwrap();
@@ -248,7 +267,9 @@ mod tests {
     fn another_version_s_object_is_never_touched() {
         let wanted = manifest(json!({"a": "1"}));
         let live = applied(&wanted);
-        assert_eq!(apply("1.31", 9, &wanted, Some(&live)), Ok(None));
+        assert!(apply("1.31", 9, &wanted, Some(&live)).is_err(), "retiring 1.30 would delete it");
+        let namespace = json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": "a"}});
+        assert_eq!(apply("1.31", 9, &namespace, Some(&applied(&namespace))), Ok(None));
         assert!(apply("1.31", 9, &manifest(json!({})), Some(&live)).unwrap_err().contains("pool p 1.30"));
         assert_eq!(leftover("1.31", 9, &live, true), Ok(None));
     }
