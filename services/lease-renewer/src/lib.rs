@@ -13,7 +13,7 @@ use kubebus_runtime::{
     Target, Worker,
 };
 use serde_json::Value;
-use tokio::time::Instant;
+use tokio::{sync::Semaphore, time::Instant};
 
 use crate::{
     lease::{Step, Terms},
@@ -22,6 +22,7 @@ use crate::{
 
 /// Enough to read, write, lose a race, and read and write again.
 const MAX_STEPS: usize = 8;
+const DEFERRAL: Duration = Duration::from_secs(1);
 
 /// lease-renewer's own flags.
 #[derive(Clone, Debug, clap::Args)]
@@ -51,7 +52,10 @@ pub async fn run(host: Host, options: Options, selection: NodeSelection) -> Resu
     let nodes =
         worker.feed(selection.feed()).keys(move |node| selects(&chosen, node).then(|| node.key())).build();
     let terms = Terms { duration_seconds: options.node_lease_duration_seconds };
-    worker.run_with(host, Renewer { nodes: nodes.last_known(), selection, terms, options }).await
+    let other_writes = Semaphore::new((usize::from(options.node_lease_parallelism) * 3).div_ceil(4));
+    worker
+        .run_with(host, Renewer { nodes: nodes.last_known(), selection, terms, options, other_writes })
+        .await
 }
 
 fn selects(selection: &NodeSelection, node: &Object<Node>) -> bool {
@@ -63,6 +67,8 @@ struct Renewer {
     selection: NodeSelection,
     terms: Terms,
     options: Options,
+    /// Keeps a quarter of the passes free of other writes, so that if those hang, renewals go on.
+    other_writes: Semaphore,
 }
 
 #[derive(Default)]
@@ -98,6 +104,24 @@ impl Renewer {
             || matches(&self.options.disregard_status_with_annotation_selector, &node.metadata.annotations);
         status::repair(node, cx.now()).filter(|_| !disregarded)
     }
+
+    /// Sends a write that is not a Lease's, if there is room. Whatever becomes of it, the key runs again at
+    /// the node's next renewal.
+    async fn finish(&self, cx: &Context, write: Option<Intent>) -> Plan {
+        let mut retry = Duration::MAX;
+        match (write, self.other_writes.try_acquire()) {
+            (None, _) => {}
+            (Some(_), Err(_)) => retry = DEFERRAL,
+            (Some(write), Ok(_room)) => match cx.send(write.within(lease::CALL_TIME)).await {
+                Ok(_) => {}
+                Err(refusal) if refusal.code.is_stale_read() => retry = DEFERRAL / 10,
+                Err(refusal) if refusal.code.is_transient() => retry = DEFERRAL.max(refusal.retry_after()),
+                Err(refusal) => tracing::warn!(node = %cx.key(), "cannot write: {refusal}"),
+            },
+        }
+        let renewal = self.terms.until_next_renewal(cx.key().name(), cx.now()).saturating_sub(elapsed(cx));
+        Plan::none().again_in(renewal.min(retry))
+    }
 }
 
 impl Reconcile for Renewer {
@@ -125,6 +149,9 @@ impl Reconcile for Renewer {
                 }
             };
             let decide = |node: &Object<Node>| {
+                if node.is_machine() {
+                    return Step::Kubelet;
+                }
                 self.terms.decide(&node.as_owner(), lease.as_ref(), unchanged_for, jiff::Timestamp::now())
             };
             let mut step = decide(&node);
@@ -163,15 +190,13 @@ impl Reconcile for Renewer {
                 }
                 Step::Wait(delay) => return Ok(Plan::none().again_in(delay)),
                 Step::Kubelet => {
-                    let message = "the node is selected as simulated, but its Lease belongs to a kubelet, so it is left alone; \
-                                   delete the Lease if there is no such machine";
-                    return Ok(Plan::from(node.warning("LeaseHeldByKubelet", message))
-                        .again_in(self.terms.interval()));
+                    let message =
+                        "the node is selected as simulated, but it has or had a kubelet, so it is left alone";
+                    return Ok(self.finish(cx, Some(node.warning("LeaseHeldByKubelet", message))).await);
                 }
             };
             *memory = Memory { own: written.take().map(|lease| lease.to_string()), unchanged: None };
-            let next = self.terms.until_next_renewal(&node.name, cx.now()).saturating_sub(elapsed(cx));
-            return Ok(Plan::none().write_all(self.status_write(&node, cx)).again_in(next));
+            return Ok(self.finish(cx, self.status_write(&node, cx)).await);
         }
         Err(Halt::failed("the Lease keeps changing"))
     }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use jiff::Timestamp;
-use kubebus_runtime::{Intent, Object};
+use kubebus_runtime::{Intent, NodeSelection, Object};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
@@ -63,6 +63,18 @@ struct NodeInfo {
     architecture: String,
     operating_system: String,
     kubelet_version: String,
+    #[serde(rename = "bootID")]
+    boot_id: String,
+}
+
+impl Node {
+    /// Whether a kubelet registered it. The Lease alone cannot tell: a kubelet that finds one renews it
+    /// and leaves its holder as it is. A copy of a real node can be declared simulated by annotation.
+    pub(crate) fn is_machine(&self) -> bool {
+        let declared =
+            NodeSelection::default().selects("", &self.metadata.labels, &self.metadata.annotations);
+        !self.status.node_info.boot_id.is_empty() && !declared
+    }
 }
 
 impl Resources {
@@ -135,6 +147,17 @@ mod tests {
         assert_eq!(status["conditions"][0]["status"], "True");
         assert_eq!(status["allocatable"], json!({"cpu": "1k", "memory": "1Ti", "pods": "1M"}));
         assert_eq!(repaired(status), Value::Null);
+    }
+
+    #[test]
+    fn a_node_with_a_boot_id_is_a_machine_unless_it_is_declared_simulated() {
+        let is_machine = |boot_id, annotations| {
+            let node = json!({"metadata": {"annotations": annotations}, "status": {"nodeInfo": {"bootID": boot_id}}});
+            Node::deserialize(node).unwrap().is_machine()
+        };
+        assert!(is_machine("b", json!({})));
+        assert!(!is_machine("", json!({})));
+        assert!(!is_machine("b", json!({"kwok.x-k8s.io/node": "fake"})));
     }
 
     #[test]
