@@ -19,6 +19,8 @@ pub enum Command {
     Inspect(crate::inspect::Command),
     /// Print or install minimal CRDs, for clusters without Cluster API or OpenKruise
     Crds(crate::crds::Options),
+    /// Exit with 0 if a service is ready, and else say why it is not
+    Probe(crate::probe::Options),
     /// Publish changes of Kubernetes objects as feeds
     Watcher {
         #[command(flatten)]

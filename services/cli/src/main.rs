@@ -7,6 +7,7 @@ mod inspect;
 mod lead;
 mod local_nats;
 mod manifests;
+mod probe;
 mod services;
 mod up;
 
@@ -38,6 +39,7 @@ async fn run(command: Command) -> Result<ExitCode, Error> {
         Command::Crds(options) => crds::run(options).await,
         Command::Pause(options) => hold::pause(options).await,
         Command::Resume(options) => hold::resume(options).await,
+        Command::Probe(options) => probe::run(options).await,
         Command::Watcher { options, kubernetes, process } => {
             serve("watcher", process, |host| kubebus_watcher::run(host, options, kubernetes)).await
         }
