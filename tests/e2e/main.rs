@@ -4,6 +4,7 @@
 
 mod cluster_aggregator;
 mod crds;
+mod deploy;
 mod extend;
 mod foundation;
 mod guards;

@@ -1,0 +1,3 @@
+apiVersion: 1
+providers:
+  - {name: kubebus, type: file, options: {path: /etc/grafana/kubebus}}

@@ -1,0 +1,93 @@
+{{/* The NATS permissions of one identity, as JSON. Takes (list cluster name identity). */}}
+{{- define "kubebus.permissions" -}}
+{{- $cluster := index . 0 }}{{ $name := index . 1 }}{{ $identity := index . 2 }}{{ $role := $identity.role }}
+{{- $bus := print "kubebus." $cluster "." }}
+{{- $bucket := print "kubebus_" $cluster "_" }}
+{{- $subscribe := list (print $bus "inbox." $name ".>") }}
+{{- $publish := list "$JS.API.INFO" }}
+{{- /* The streams that it may read. */}}
+{{- $streams := list }}
+
+{{- if or (has $role (list "worker" "publisher" "watcher" "writer")) (and (eq $role "candidate") $identity.rules) }}
+  {{- $publish = append $publish (print "$KV." $bucket $name ".>") }}
+  {{- if has $role (list "worker" "candidate") }}{{ $streams = append $streams (print "KV_" $bucket $name) }}{{ end }}
+  {{- if not (has $role (list "watcher" "writer")) }}{{ $publish = append $publish (print $bus "enrol." $name) }}{{ end }}
+{{- end }}
+{{- if and (has $role (list "worker" "candidate")) $identity.rules }}
+  {{- $publish = append $publish (print $bus "write." $name) }}
+{{- end }}
+{{- range $identity.feeds }}
+  {{- $id := include "kubebus.feedId" . }}
+  {{- $publish = append $publish (print $bus "want." $name "." $id) }}
+  {{- $streams = append $streams (print $bucket "feed_" $id) }}
+{{- end }}
+
+{{- if eq $name "hash-checker" }}
+  {{- $streams = append $streams (print "KV_" $bucket "manifests") }}
+  {{- $subscribe = append $subscribe (print $bus "survey.*.hash-checker") }}
+  {{- $publish = append $publish (print $bus "inbox.check.>") }}
+{{- else if eq $role "candidate" }}
+  {{- $streams = append $streams (print "KV_" $bucket "leader-pool") }}
+  {{- $publish = append $publish (print "$KV." $bucket "leader-pool.pools.member." $identity.pool ".*") }}
+{{- else if eq $role "operator" }}
+  {{- /* `kubebus manifests check` has the identity `check`, and shares this user. */}}
+  {{- $streams = list "*" }}
+  {{- $subscribe = append $subscribe (print $bus "inbox.check.>") }}
+  {{- $publish = concat $publish (list "$JS.API.STREAM.LIST" "$JS.API.CONSUMER.LIST.*") }}
+  {{- range list "want.operator.*" "ask.operator.>" "hold.operator" "survey.check.hash-checker" }}
+    {{- $publish = append $publish (print $bus .) }}
+  {{- end }}
+{{- else if has $role (list "watcher" "writer") }}
+  {{- /* A stream's name is one token, so no prefix can be granted: the account bounds these wildcards. */}}
+  {{- $streams = list "*" }}
+  {{- $subscribe = append $subscribe (print $bus "ask.*." $role ".*") }}
+  {{- $publish = concat $publish (list "$JS.API.STREAM.LIST" "$JS.API.STREAM.CREATE.*" (print "$KV.kubebus_" $cluster ".>") (print $bus "inbox.>")) }}
+  {{- if eq $role "watcher" }}
+    {{- $subscribe = append $subscribe (print $bus "want.*.*") }}
+    {{- $publish = concat $publish (list (print $bus "obj.>") "$JS.API.STREAM.DELETE.*") }}
+  {{- else }}
+    {{- range list "write.*" "enrol.*" "hold.operator" "notes.writer" }}{{ $subscribe = append $subscribe (print $bus .) }}{{ end }}
+    {{- $publish = concat $publish (list (print $bus "audit.>") (print $bus "notes.writer")) }}
+  {{- end }}
+{{- end }}
+
+{{- range $streams }}
+  {{- $publish = concat $publish (list (print "$JS.API.CONSUMER.CREATE." . ".*") (print "$JS.API.STREAM.INFO." .) (print "$JS.API.STREAM.MSG.GET." .) "$JS.FC.>") }}
+{{- end }}
+{{- dict "publish" (uniq $publish | sortAlpha) "subscribe" (sortAlpha $subscribe) | toJson }}
+{{- end }}
+
+{{/* The variable from which a NATS server reads a password. Takes (list cluster name). */}}
+{{- define "kubebus.passwordVariable" -}}
+KUBEBUS_{{ join "__" . | upper | replace "-" "_" }}
+{{- end }}
+
+{{/* This cluster's account, to include in the `accounts` block of a NATS server's configuration. */}}
+{{- define "kubebus.account" -}}
+{{- $cluster := .Values.cluster }}
+{{- $auth := .Values.nats.auth -}}
+"kubebus-{{ $cluster }}": {
+  jetstream: enabled
+  users: [
+    {{- range $name, $identity := include "kubebus.identities" . | fromJson }}
+    {
+      {{- if eq $auth.method "nkey" }}
+      nkey: {{ get $auth.publicKeys $name | required (printf "nats.auth.publicKeys.%s is missing" $name) | quote }}
+      {{- else }}
+      user: "{{ $cluster }}.{{ $name }}"
+      password: ${{ include "kubebus.passwordVariable" (list $cluster $name) }}
+      {{- end }}
+      permissions: {
+        {{- range $verb, $subjects := include "kubebus.permissions" (list $cluster $name $identity) | fromJson }}
+        {{ $verb }}: [
+          {{- range $subjects }}
+          {{ quote . }}
+          {{- end }}
+        ]
+        {{- end }}
+      }
+    }
+    {{- end }}
+  ]
+}
+{{- end }}

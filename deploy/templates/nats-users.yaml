@@ -1,0 +1,37 @@
+{{- $nats := .Values.nats }}
+{{- $identities := include "kubebus.identities" . | fromJson }}
+{{- if contains "@" $nats.url }}{{ fail "nats.url must hold no credentials, as it is not kept secret; see nats.auth" }}{{ end }}
+{{- if and $nats.url $nats.tls.enabled (not $nats.tls.caSecret) }}
+{{- range splitList "," $nats.url }}
+{{- if not (hasPrefix "tls://" (trim .)) }}{{ fail "nats.url must begin with tls://, unless nats.tls.enabled is false" }}{{ end }}
+{{- end }}
+{{- end }}
+{{- $permissions := dict }}
+{{- range $name, $identity := $identities }}
+{{- $_ := set $permissions $name (include "kubebus.permissions" (list $.Values.cluster $name $identity) | fromJson) }}
+{{- end }}
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  {{ include "kubebus.metadata" (list . "nats" "kubebus-nats-account") }}
+data:
+  {{- if eq $nats.auth.method "creds" }}
+  permissions.yaml: |
+    {{- toYaml $permissions | nindent 4 }}
+  {{- else }}
+  account.conf: |
+    {{- include "kubebus.account" . | nindent 4 }}
+  {{- end }}
+{{- if and (eq $nats.auth.method "password") $nats.auth.generate }}
+{{- range $name, $_ := $identities }}
+{{- $secret := print "kubebus-user-" $name }}
+---
+apiVersion: v1
+kind: Secret
+metadata:
+  {{ include "kubebus.metadata" (list $ $name $secret) }}
+data:
+  {{- /* NATS parses a variable's value, and would take a leading digit for a number. */}}
+  password: {{ lookup "v1" "Secret" $.Release.Namespace $secret | dig "data" "password" (print "k" (randAlphaNum 39) | b64enc) }}
+{{- end }}
+{{- end }}

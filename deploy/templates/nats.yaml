@@ -1,0 +1,123 @@
+{{- $nats := .Values.nats }}
+{{- if not $nats.url }}
+{{- if not $nats.tls.enabled }}{{ fail "the chart's NATS always uses TLS; nats.tls.enabled is for nats.url" }}{{ end }}
+{{- if eq $nats.auth.method "creds" }}{{ fail "nats.auth.method creds needs a NATS of your own; set nats.url" }}{{ end }}
+{{- if ne (empty $nats.tls.serverSecret) (empty $nats.tls.caSecret) }}{{ fail "set both nats.tls.serverSecret and nats.tls.caSecret, or neither" }}{{ end }}
+{{- $namespace := .Release.Namespace }}
+{{- $config := tpl (.Files.Get "nats.conf") . }}
+{{- if not $nats.tls.serverSecret }}
+{{- /* localhost is for `kubectl port-forward`. */}}
+{{- $hosts := list (printf "kubebus-nats.%s.svc" $namespace) (printf "*.kubebus-nats-peers.%s.svc" $namespace) "localhost" }}
+{{- $data := include "kubebus.certificate" (list . "kubebus-nats-tls" $hosts) | fromJson }}
+apiVersion: v1
+kind: Secret
+metadata:
+  {{ include "kubebus.metadata" (list . "nats" "kubebus-nats-tls") }}
+type: kubernetes.io/tls
+data: {{ toJson $data }}
+---
+# Apart from the key, because a node may read the whole of each Secret that its pods mount.
+apiVersion: v1
+kind: Secret
+metadata:
+  {{ include "kubebus.metadata" (list . "nats" "kubebus-nats-ca") }}
+data: {{ pick $data "ca.crt" | toJson }}
+---
+{{- end }}
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  {{ include "kubebus.metadata" (list . "nats" "kubebus-nats") }}
+data:
+  nats.conf: |
+    {{- $config | trim | nindent 4 }}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  {{ include "kubebus.metadata" (list . "nats" "kubebus-nats") }}
+spec:
+  selector: {{ include "kubebus.selector" "nats" }}
+  ports:
+    - {name: client, port: 4222, appProtocol: tcp}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  {{ include "kubebus.metadata" (list . "nats" "kubebus-nats-peers") }}
+spec:
+  clusterIP: None
+  # Servers become ready only once they have found one another.
+  publishNotReadyAddresses: true
+  selector: {{ include "kubebus.selector" "nats" }}
+  ports:
+    - {name: routes, port: 6222, appProtocol: tcp}
+---
+{{ include "kubebus.disruptionBudget" (list . "nats") }}
+---
+apiVersion: apps/v1
+kind: StatefulSet
+metadata:
+  {{ include "kubebus.metadata" (list . "nats" "kubebus-nats") }}
+spec:
+  replicas: {{ $nats.replicas }}
+  serviceName: kubebus-nats-peers
+  podManagementPolicy: Parallel
+  selector: {matchLabels: {{ include "kubebus.selector" "nats" }}}
+  template:
+    metadata:
+      labels: {{ include "kubebus.labels" (list . "nats") }}
+      annotations:
+        kubebus.io/configuration: {{ print $config (include "kubebus.account" .) | sha256sum | quote }}
+    spec:
+      serviceAccountName: kubebus
+      automountServiceAccountToken: false
+      {{- include "kubebus.pod" (list . $nats 65532) | nindent 6 }}
+      topologySpreadConstraints:
+        {{- include "kubebus.spread" "nats" | trim | nindent 8 }}
+      containers:
+        - name: nats
+          image: {{ quote $nats.image }}
+          args: [--config, /etc/nats/config/nats.conf]
+          env:
+            - {name: POD_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
+            - {name: GOMEMLIMIT, valueFrom: {resourceFieldRef: {resource: limits.memory}}}
+            {{- if eq $nats.auth.method "password" }}
+            {{- range $name, $_ := include "kubebus.identities" . | fromJson }}
+            - name: {{ include "kubebus.passwordVariable" (list $.Values.cluster $name) }}
+              valueFrom: {secretKeyRef: {name: kubebus-user-{{ $name }}, key: password}}
+            {{- end }}
+            {{- end }}
+          ports:
+            - {name: client, containerPort: 4222}
+            - {name: routes, containerPort: 6222}
+            - {name: monitor, containerPort: 8222}
+          # The whole check holds a rollout until this server has caught up on every stream.
+          startupProbe: {httpGet: {path: /healthz, port: monitor}, periodSeconds: 5, timeoutSeconds: 5, failureThreshold: 180}
+          readinessProbe: {httpGet: {path: "/healthz?js-server-only=true", port: monitor}, timeoutSeconds: 5}
+          livenessProbe: {httpGet: {path: "/healthz?js-enabled-only=true", port: monitor}, timeoutSeconds: 5, failureThreshold: 6}
+          resources: {{ toJson $nats.resources }}
+          securityContext: {{ include "kubebus.containerSecurity" . }}
+          volumeMounts:
+            - {name: config, mountPath: /etc/nats/config, readOnly: true}
+            - {name: tls, mountPath: /etc/nats/tls, readOnly: true}
+            - {name: store, mountPath: /var/lib/nats}
+      volumes:
+        - name: config
+          projected:
+            sources: [{configMap: {name: kubebus-nats}}, {configMap: {name: kubebus-nats-account}}]
+        - name: tls
+          secret: {secretName: {{ $nats.tls.serverSecret | default "kubebus-nats-tls" | quote }}, defaultMode: 288}
+  {{- if not $nats.storage.persistent }}
+        - {name: store, emptyDir: {sizeLimit: {{ $nats.storage.size }}}}
+  {{- else }}
+  volumeClaimTemplates:
+    - metadata: {name: store}
+      spec:
+        accessModes: [ReadWriteOnce]
+        resources: {requests: {storage: {{ $nats.storage.size }}}}
+        {{- with $nats.storage.className }}
+        storageClassName: {{ quote . }}
+        {{- end }}
+  {{- end }}
+{{- end }}

@@ -1,0 +1,153 @@
+# docs/installing.md has examples. Install one release in a namespace of its own.
+
+# Scopes everything on NATS. Clusters that share a NATS each need their own name.
+cluster: default
+
+image:
+  # No image is published: build deploy/Dockerfile, and push it where your nodes can pull it.
+  repository: kubebus
+  # The chart's appVersion if empty.
+  tag: ""
+  pullPolicy: IfNotPresent
+  pullSecrets: []
+
+# Settings of every Deployment. `watcher`, `writer` and each of `workers` can override any of them.
+defaults:
+  replicas: 2
+  # Flags, as variables: {KUBEBUS_LOG: debug, OTEL_EXPORTER_OTLP_ENDPOINT: "http://collector.tracing:4318"}
+  env:
+    KUBEBUS_LOG_FORMAT: json
+  # No CPU limit: a throttled replica misses its renewals and loses its claims.
+  resources:
+    requests: {cpu: 50m, memory: 128Mi}
+    limits: {memory: 1Gi}
+  autoscaling: {enabled: false, maxReplicas: 8, cpuUtilization: 300}
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+  priorityClassName: ""
+  podAnnotations: {}
+
+watcher: {}
+writer: {}
+
+# grants.yaml has what the built-in workers may read and write. `feeds` and `rules` add to that.
+workers:
+  cluster-aggregator:
+    enabled: true
+    # Each kind that a Cluster's controlPlaneRef may name, at the version that its CRD's contract label gives.
+    controlPlanes:
+      - {group: controlplane.cluster.x-k8s.io, version: v1beta2, kind: KubeadmControlPlane, resource: kubeadmcontrolplanes}
+  hash-checker:
+    enabled: true
+  leader-pool:
+    enabled: true
+    # Where the pools' Leases are. The release's namespace if empty.
+    poolNamespace: ""
+  lease-renewer:
+    enabled: true
+  pod-simulator:
+    enabled: true
+  pps-reconciler:
+    enabled: true
+    # Custom StatefulSet-like kinds: [{group: example.com, version: v1, kind: ShardSet, resource: shardsets}]
+    workloads: []
+    # The namespace of a kruise-configuration ConfigMap of your own. If empty, the chart makes one from `workloads`.
+    kruiseNamespace: ""
+  # A worker of your own. Without `image` it gets its grants and no Deployment.
+  # greeter:
+  #   image: example.com/greeter:1.0
+  #   feeds: [{kind: ConfigMap, resource: configmaps, namespace: shop, labels: {greet: "yes"}}]
+  #   rules: [{apiGroups: [""], resources: [configmaps], verbs: [get, patch], namespace: shop}]
+
+# The pools whose candidates may connect.
+pools: {}
+  # billing: {}
+  # operator:
+  #   # A Lease outside poolNamespace, or of another name.
+  #   lease: {namespace: shop, name: operator-lock}
+  #   # The kinds of `kubebus lead --apply`.
+  #   applies: [{group: apps, kind: Deployment, resource: deployments, namespace: shop}]
+
+# Whether `feeds` and `rules` may name Secrets. They are then stored in NATS, unencrypted.
+allowSecrets: false
+
+# A DaemonSet that publishes each node's static pod manifests. It mounts a host directory and runs as root,
+# so its namespace cannot enforce the `baseline` or `restricted` Pod Security level.
+manifests:
+  enabled: false
+  dir: /etc/kubernetes/manifests
+  nodeSelector: {node-role.kubernetes.io/control-plane: ""}
+  tolerations: [{operator: Exists}]
+  resources:
+    requests: {cpu: 10m, memory: 32Mi}
+    limits: {memory: 256Mi}
+
+crds:
+  # Runs `kubebus crds --install` before each install and upgrade. It never replaces another project's CRD.
+  install: true
+
+# The admission webhooks of pps-reconciler.
+webhooks:
+  enabled: true
+  # Namespaces whose pods never wait for the webhook, besides kube-system and the release's.
+  # List here whatever kubebus needs in order to start: your own NATS, DNS, the network plugin, storage.
+  skipNamespaces: []
+  certManager:
+    enabled: false
+    # A self-signed Issuer is made if empty.
+    issuerRef: {}
+
+nats:
+  # The servers of a NATS of your own, separated by commas. If empty, the chart runs one.
+  url: ""
+  auth:
+    # password, nkey or creds. Each identity's credential is under that key in the Secret kubebus-user-<identity>.
+    method: password
+    # Whether the chart makes the passwords. If not, and for the other methods, you make those Secrets.
+    generate: true
+    # For nkey: each identity's public key.
+    publicKeys: {}
+  tls:
+    # Can be false only for a NATS of your own.
+    enabled: true
+    # A Secret whose ca.crt the clients trust. A NATS of your own needs none if a public authority signed it.
+    caSecret: ""
+    # For the chart's NATS: a Secret with tls.crt, tls.key and ca.crt, instead of generated ones. Needs caSecret.
+    serverSecret: ""
+  # The rest is for the chart's NATS.
+  image: nats:2.15.1-alpine
+  replicas: 3
+  maxPayload: 4MB
+  storage:
+    size: 10Gi
+    # If false, an emptyDir: a pod that is replaced copies everything from its peers.
+    persistent: true
+    className: ""
+  resources:
+    requests: {cpu: 200m, memory: 512Mi}
+    limits: {memory: 4Gi}
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+  priorityClassName: ""
+
+networkPolicy:
+  enabled: true
+  # Who may read /metrics, and who may reach the chart's NATS besides the chart's pods, as NetworkPolicy peers.
+  metricsFrom:
+    - namespaceSelector: {matchLabels: {kubernetes.io/metadata.name: monitoring}}
+  natsFrom: []
+  # The ports of the API server, and of a NATS of your own.
+  apiServerPorts: [443, 6443, 8443]
+  natsPorts: [4222]
+  # More egress rules for every service, such as one for a trace collector.
+  egress: []
+
+monitoring:
+  # Objects of the Prometheus Operator, and the labels by which your Prometheus selects them.
+  podMonitor: false
+  rules: false
+  labels: {}
+  # A ConfigMap labelled grafana_dashboard.
+  dashboards: false
