@@ -18,7 +18,10 @@ async fn proxied(sb: &Sandbox, cluster: &str) -> (Proxy, [Service; 3]) {
     let (proxy, kubeconfig) = sb.control_plane().proxy().await;
     let writer = start(sb, cluster, "writer").kubeconfig(kubeconfig).start().await;
     let watcher = start(sb, cluster, "watcher").start().await;
-    (proxy, [start(sb, cluster, "leader-pool").start().await, watcher, writer])
+    let leader_pool = start(sb, cluster, "leader-pool").start().await;
+    // Until then it polls the Lease, and a stall would catch a get instead of a renewal.
+    leader_pool.logged("is live").await;
+    (proxy, [leader_pool, watcher, writer])
 }
 
 async fn assert_unchanged(sb: &Sandbox, name: &str, leader: &Service) {
