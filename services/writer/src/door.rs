@@ -37,7 +37,7 @@ use crate::{
     events,
     execute::{Caller, Executor},
     guard::{Guards, Watch},
-    lanes::{Lane, Ticket},
+    lanes::{self, Lane, Ticket},
     policy::Policy,
     tally::Tally,
 };
@@ -54,7 +54,7 @@ static DURATION: LazyLock<Histogram<f64>> = LazyLock::new(|| {
 static DROPPED: LazyLock<Counter<u64>> = LazyLock::new(|| {
     metrics::counter(
         "kubebus.intents.dropped",
-        "Intents that were unreadable, from a worker not served, or not answerable",
+        "Intents that were unreadable, part of a flood, from a worker not served, or not answerable",
     )
 });
 
@@ -142,18 +142,27 @@ impl Door {
         }
     }
 
+    /// Refuses an intent without reading it, as its worker sends them faster than they can be read.
+    pub async fn turn_away(&self, message: Message) {
+        DROPPED.add(1, &[KeyValue::new("reason", Code::Busy.as_str())]);
+        if let Some((worker, reply)) = self.bus.sender_of(&message) {
+            self.bus.reply::<Done>(reply, Err(lanes::full(&worker))).await;
+        }
+    }
+
     /// Refuses an intent at once, or gives it a task. Tasks are bounded, as each holds a ticket.
     pub async fn admit(self: &Arc<Self>, message: Message, tasks: &TaskTracker) {
         let Some((worker, reply)) = self.bus.sender_of(&message) else {
             return DROPPED.add(1, &[KeyValue::new("reason", "reply-subject")]);
         };
-        let mut request: Request = match self.policy.check(&worker).and_then(|()| Bus::read(&message)) {
-            Ok(request) => request,
-            Err(refusal) => {
-                DROPPED.add(1, &[KeyValue::new("reason", refusal.code.as_str())]);
-                return self.bus.reply::<Done>(reply, Err(refusal)).await;
-            }
-        };
+        let (mut request, weight): (Request, _) =
+            match self.policy.check(&worker).and_then(|()| Bus::read_weighed(&message)) {
+                Ok(read) => read,
+                Err(refusal) => {
+                    DROPPED.add(1, &[KeyValue::new("reason", refusal.code.as_str())]);
+                    return self.bus.reply::<Done>(reply, Err(refusal)).await;
+                }
+            };
         request.intent.dry_run |= request.shadow && request.intent.is_write();
         let span = tracing::info_span!(
             parent: None,
@@ -176,7 +185,7 @@ impl Door {
         }
         conventions::consumed(&message.subject);
         let visit = Visit { worker, reply, request, received: Instant::now(), diff: None };
-        match self.ticket(&visit, message.payload.len()) {
+        match self.ticket(&visit, weight) {
             Ok(ticket) => _ = tasks.spawn(self.clone().serve(visit, ticket).instrument(span)),
             Err(refusal) => self.answer(visit, Err(refusal)).instrument(span).await,
         }

@@ -16,7 +16,8 @@ use parking_lot::Mutex;
 use tokio::{sync::oneshot, time::Instant};
 
 const MAX_WAITING: usize = 512;
-const MAX_BYTES: usize = 16 << 20;
+/// Of decoded intents, by their weight.
+const MAX_BYTES: usize = 64 << 20;
 const MAX_WORKERS: usize = 256;
 const FULL_PAUSE: Duration = Duration::from_millis(250);
 
@@ -61,6 +62,10 @@ pub(crate) struct Ticket {
     called: oneshot::Receiver<()>,
 }
 
+pub(crate) fn full(worker: &Name) -> Refusal {
+    Refusal::new(Code::Busy, format_args!("the writer's queue for {worker} is full")).after(FULL_PAUSE)
+}
+
 fn throttled(left: Duration) -> Refusal {
     Refusal::new(Code::Busy, "the API server asked for a pause").after(left)
 }
@@ -74,17 +79,13 @@ impl Lane {
 
     /// Joins a worker's line with a request of `bytes`, or tells the worker to slow down.
     pub fn enter(&self, worker: &Name, bytes: usize) -> Result<Ticket, Refusal> {
-        let full = || {
-            Refusal::new(Code::Busy, format_args!("the writer's queue for {worker} is full"))
-                .after(FULL_PAUSE)
-        };
         let mut state = self.0.lock();
         if !state.lines.contains_key(worker) {
             state.lines.retain(|_, line| {
                 line.running > 0 || !line.waiting.is_empty() || line.throttled_for().is_some()
             });
             if state.lines.len() >= MAX_WORKERS {
-                return Err(full());
+                return Err(full(worker));
             }
         }
         let line = state.lines.entry(worker.clone()).or_default();
@@ -92,7 +93,7 @@ impl Lane {
             return Err(throttled(left));
         }
         if line.waiting.len() >= MAX_WAITING || (line.bytes > 0 && line.bytes + bytes > MAX_BYTES) {
-            return Err(full());
+            return Err(full(worker));
         }
         let ((call, called), number) = (oneshot::channel(), line.next_ticket);
         line.waiting.push_back((number, call));

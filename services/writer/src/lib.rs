@@ -13,13 +13,14 @@ mod door;
 mod events;
 mod execute;
 mod guard;
+mod intake;
 mod lanes;
 mod policy;
 mod tally;
 
 use std::{sync::Arc, time::Duration};
 
-use futures::StreamExt;
+use futures::{FutureExt, StreamExt};
 use kubebus_bus::{Host, Member, Role};
 pub use kubebus_kube::Error;
 use kubebus_kube::{Api, Identity};
@@ -29,10 +30,13 @@ use tokio_util::task::TaskTracker;
 use crate::{
     door::Door,
     guard::{Guards, Keeper},
+    intake::Intake,
 };
 
 /// How long intents in flight may go on after a shutdown.
 const DRAIN_TIME: Duration = Duration::from_secs(15);
+/// How many arrivals are queued or turned away before the next intent is read.
+const TAKEN_AT_ONCE: usize = 1024;
 
 /// The writer's own flags.
 #[derive(Clone, Debug, clap::Args)]
@@ -91,13 +95,28 @@ pub async fn run(host: Host, options: Options, kubernetes: kubebus_kube::Options
     let tasks = TaskTracker::new();
     started.pass();
 
+    let mut intake = Intake::default();
     let serving = async {
         loop {
-            tokio::select! {
-                Some(message) = intents.next() => door.admit(message, &tasks).await,
-                Some(message) = enrolments.next() => door.enrol(message, &tasks).await,
+            let mut arrived = tokio::select! {
+                Some(message) = intents.next() => Some(message),
+                () = std::future::ready(()), if !intake.is_empty() => None,
+                Some(message) = enrolments.next() => {
+                    door.enrol(message, &tasks).await;
+                    None
+                }
                 () = host.shutdown.cancelled() => break,
+            };
+            for _ in 0..TAKEN_AT_ONCE {
+                let Some(message) = arrived.take().or_else(|| intents.next().now_or_never()?) else { break };
+                if let Some(surplus) = intake.push(message) {
+                    door.turn_away(surplus).await;
+                }
             }
+            if let Some(message) = intake.pop() {
+                door.admit(message, &tasks).await;
+            }
+            tokio::task::consume_budget().await;
         }
     };
     let result = tokio::select! {
@@ -113,7 +132,8 @@ pub async fn run(host: Host, options: Options, kubernetes: kubebus_kube::Options
     if result.is_ok() {
         let handing_over = async {
             _ = intents.drain().await;
-            while let Some(message) = intents.next().await {
+            let mut left = futures::stream::iter(std::iter::from_fn(|| intake.pop())).chain(&mut intents);
+            while let Some(message) = left.next().await {
                 door.admit(message, &tasks).await;
             }
         };
@@ -126,4 +146,10 @@ pub async fn run(host: Host, options: Options, kubernetes: kubebus_kube::Options
     member.leave().await;
     bus.flush().await;
     result
+}
+
+/// For fuzzing: the body that the API server would get for an intent, unless that is refused.
+#[doc(hidden)]
+pub fn body_of(intent: &kubebus_protocol::intent::Intent) -> Option<serde_json::Value> {
+    call::validate(intent).ok().map(|()| call::of(intent).body)
 }

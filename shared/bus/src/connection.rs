@@ -16,6 +16,7 @@ use kubebus_protocol::{
     names::Name,
     reply::{Code, Refusal, Reply},
     subjects::Subjects,
+    weight::{self, MAX_WEIGHT},
 };
 use kubebus_telemetry::{Check, Health};
 use serde::{Serialize, de::DeserializeOwned};
@@ -282,11 +283,24 @@ impl Bus {
         self.subjects().is_inbox_of(&sender, reply).then(|| (sender, reply.to_owned()))
     }
 
-    /// Decodes a request, after checking its protocol version.
+    /// Decodes a request, after checking its protocol version and its weight.
     pub fn read<T: DeserializeOwned>(message: &Message) -> Result<T, Refusal> {
-        codec::check_version(header(message.headers.as_ref(), PROTOCOL))
-            .and_then(|()| codec::decode(&message.payload))
-            .map_err(|error| Refusal::new(Code::Invalid, error))
+        Ok(Self::read_weighed(message)?.0)
+    }
+
+    /// As [`Self::read`], with the request's [`weight`].
+    pub fn read_weighed<T: DeserializeOwned>(message: &Message) -> Result<(T, usize), Refusal> {
+        let invalid = |error| Refusal::new(Code::Invalid, error);
+        codec::check_version(header(message.headers.as_ref(), PROTOCOL)).map_err(invalid)?;
+        let weight = weight::of(&message.payload).map_err(invalid)?;
+        if weight > MAX_WEIGHT {
+            let [weight, limit] = [weight, MAX_WEIGHT].map(|bytes| bytes.div_ceil(1 << 20));
+            let why = format!(
+                "the request has too many values: decoded, it would take {weight} MiB, and the limit is {limit}"
+            );
+            return Err(Refusal::new(Code::TooLarge, why));
+        }
+        Ok((codec::decode(&message.payload).map_err(invalid)?, weight))
     }
 
     /// Answers a request. An answer too large for the server becomes a refusal that says so.

@@ -20,6 +20,7 @@ pub mod reply;
 pub mod selector;
 pub mod shard;
 pub mod subjects;
+pub mod weight;
 
 /// The major version of the protocol, sent in [`header::PROTOCOL`].
 pub const VERSION: u32 = 1;

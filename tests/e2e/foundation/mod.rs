@@ -2,6 +2,7 @@
 
 mod claims;
 mod feeds;
+mod limits;
 mod passes;
 mod recovery;
 mod start_up;

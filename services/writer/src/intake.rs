@@ -1,0 +1,84 @@
+//! Intents that have arrived and are not yet read.
+//!
+//! The NATS client bounds its own queue by count, not by size, and in one line for all workers. Emptying
+//! it into this one before each intent is read keeps a flood out of memory, and out of the others' way.
+
+use std::collections::{HashMap, VecDeque};
+
+use async_nats::Message;
+
+const MAX_MESSAGES: usize = 4096;
+const MAX_BYTES: usize = 16 << 20;
+const MAX_WORKERS: usize = 256;
+
+#[derive(Default)]
+struct Line {
+    messages: VecDeque<Message>,
+    bytes: usize,
+}
+
+/// A line for each subject, and so for each worker.
+#[derive(Default)]
+pub(crate) struct Intake {
+    lines: HashMap<String, Line>,
+    turns: VecDeque<String>,
+}
+
+impl Intake {
+    /// Gives the message back if its worker's line is full.
+    pub fn push(&mut self, message: Message) -> Option<Message> {
+        if !self.lines.contains_key(message.subject.as_str()) {
+            if self.lines.len() >= MAX_WORKERS {
+                return Some(message);
+            }
+            self.turns.push_back(message.subject.to_string());
+        }
+        let line = self.lines.entry(message.subject.to_string()).or_default();
+        if line.messages.len() >= MAX_MESSAGES || line.bytes >= MAX_BYTES {
+            return Some(message);
+        }
+        line.bytes += message.length;
+        line.messages.push_back(message);
+        None
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.turns.is_empty()
+    }
+
+    /// The oldest message of the worker whose turn it is.
+    pub fn pop(&mut self) -> Option<Message> {
+        let subject = self.turns.pop_front()?;
+        let line = self.lines.get_mut(&subject)?;
+        let message = line.messages.pop_front()?;
+        line.bytes -= message.length;
+        if line.messages.is_empty() {
+            self.lines.remove(&subject);
+        } else {
+            self.turns.push_back(subject);
+        }
+        Some(message)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn message(subject: &str, length: usize) -> Message {
+        let (subject, payload) = (subject.into(), Default::default());
+        Message { subject, reply: None, payload, headers: None, status: None, description: None, length }
+    }
+
+    #[test]
+    fn a_flood_is_cut_off_by_size_or_count_and_another_worker_is_served_second() {
+        for (length, room) in [(1 << 20, 16), (1, MAX_MESSAGES)] {
+            let mut intake = Intake::default();
+            assert_eq!((0..5000).filter(|_| intake.push(message("flood", length)).is_none()).count(), room);
+            assert!(intake.push(message("other", length)).is_none());
+            let order = Vec::from_iter(std::iter::from_fn(|| intake.pop()).map(|message| message.subject));
+            assert_eq!((order.len(), order[1].as_str()), (room + 1, "other"));
+            assert!(intake.lines.is_empty() && intake.push(message("flood", length)).is_none());
+        }
+    }
+}
