@@ -6,6 +6,7 @@ mod cluster_aggregator;
 mod crds;
 mod deploy;
 mod extend;
+mod faults;
 mod foundation;
 mod guards;
 mod hash_checker;

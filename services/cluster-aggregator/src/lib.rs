@@ -50,3 +50,11 @@ pub async fn run(host: Host, options: Options) -> Result<(), kubebus_runtime::Er
         () = idleness => Ok(()),
     }
 }
+
+/// For fuzzing: reads each line as a time and as a version, and gives the versions in order.
+#[doc(hidden)]
+pub fn read_times_and_versions(text: &str) -> Vec<(String, i32)> {
+    text.lines().for_each(|line| drop(objects::time::parse(line)));
+    let counts = text.lines().map(|line| objects::VersionCount { version: line.into(), replicas: 1 });
+    status::versions::sum(counts.collect()).into_iter().map(|count| (count.version, count.replicas)).collect()
+}

@@ -31,3 +31,9 @@ fn node_name(text: &str) -> Result<String, &'static str> {
         .filter(|name| manifest::is_subdomain(name))
         .ok_or("a node's name has at most 253 letters, digits, dashes and dots")
 }
+
+/// For fuzzing: reads a static pod manifest, and gives its pod and its hash.
+#[doc(hidden)]
+pub fn read_manifest(bytes: &[u8]) -> Option<(serde_json::Value, String)> {
+    manifest::Manifest::parse(bytes).ok().map(|manifest| (manifest.pod, manifest.hash))
+}

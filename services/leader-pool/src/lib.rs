@@ -63,3 +63,10 @@ pub enum Error {
         why: String,
     },
 }
+
+/// For fuzzing: the objects that a file in a pool's folder names.
+#[doc(hidden)]
+pub fn read_targets(bytes: &[u8], pool: &kubebus_runtime::Pool) -> Option<Vec<kubebus_runtime::Target>> {
+    let manifests = apply::manifest::parse("file", bytes, pool).ok()?;
+    Some(manifests.into_iter().map(|manifest| manifest.target).collect())
+}

@@ -116,3 +116,9 @@ async fn endpoint(options: &Options) -> Result<Option<(TcpListener, Certificate)
     tracing::info!(%address, "serving the admission webhooks");
     Ok(Some((listener, certificate)))
 }
+
+/// For fuzzing: whether a text is a valid list of custom workloads.
+#[doc(hidden)]
+pub fn is_whitelist(text: &str) -> bool {
+    whitelist::Whitelist::parse(text).is_ok()
+}

@@ -10,7 +10,7 @@ use kubebus_sandbox::{Api, Builder, PATIENCE, Service, condition, eventually_wit
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep, timeout};
 
-const V1BETA2: &str = "cluster.x-k8s.io/v1beta2";
+pub const V1BETA2: &str = "cluster.x-k8s.io/v1beta2";
 const CONCURRENT_CLUSTERS: usize = 16;
 /// Added to the time that the fleet gets to converge, and to be gone through after the restart.
 const PATIENCE_PER_CLUSTER: Duration = Duration::from_millis(500);
@@ -123,7 +123,7 @@ async fn time_changes(api: &Api, clusters: usize, changes: usize) -> Vec<Duratio
     times
 }
 
-async fn create(api: &Api, number: usize, machines: usize) {
+pub async fn create(api: &Api, number: usize, machines: usize) {
     let cluster = format!("c{number}");
     let labels = json!({"cluster.x-k8s.io/cluster-name": cluster});
     let object = |kind, name: &str, spec| json!({"apiVersion": V1BETA2, "kind": kind, "metadata": {"name": name, "labels": labels}, "spec": spec});

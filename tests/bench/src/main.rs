@@ -3,6 +3,7 @@
 #![allow(clippy::expect_used, clippy::panic, clippy::unwrap_used, reason = "a panic is how a run fails")]
 
 mod clusters;
+mod compare;
 mod failover;
 mod mirrors;
 mod nodes;
@@ -27,6 +28,8 @@ struct Args {
 enum Run {
     /// A fleet of Clusters converges under two replicas, and restarting them writes nothing.
     Clusters(clusters::Args),
+    /// kubebus beside direct controllers and kwok, as a table and a chart.
+    Compare(compare::Args),
     /// One manifest edit replaces each mirror pod once, with Leases on time, and a restart replaces none.
     Mirrors(mirrors::Args),
     /// A pool's standby takes over after SIGKILL and SIGTERM, beside kube-scheduler's.
@@ -47,6 +50,7 @@ async fn main() -> ExitCode {
     let sandbox = Sandbox::builder().kubebus(kubebus);
     let passed = match args.run {
         Run::Clusters(args) => clusters::run(sandbox, args).await,
+        Run::Compare(args) => compare::run(sandbox, args).await,
         Run::Mirrors(args) => mirrors::run(sandbox, args).await,
         Run::Failover(args) => failover::run(sandbox, args).await,
         Run::Nodes(args) => nodes::run(sandbox, args).await,

@@ -52,7 +52,7 @@ impl Pods {
     }
 }
 
-fn manifest(image: &str) -> String {
+pub fn manifest(image: &str) -> String {
     format!(
         "apiVersion: v1\nkind: Pod\nmetadata: {{name: agent}}\nspec:\n  containers: [{{name: main, image: '{image}'}}]\n"
     )

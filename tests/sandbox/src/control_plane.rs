@@ -244,15 +244,25 @@ impl ControlPlane {
     /// The audit events so far, at level Metadata, less the API server's own calls. A call is recorded just
     /// after it is answered; a watch when it starts (`stage` is `ResponseStarted`) and when it ends.
     pub fn audit_log(&self) -> Vec<Value> {
+        read_lossy(&self.audit_path()).lines().filter_map(|line| serde_json::from_str(line).ok()).collect()
+    }
+
+    /// The file behind [`audit_log`](Self::audit_log), with one event on each line.
+    pub fn audit_path(&self) -> PathBuf {
         let path = self.site.dir().join("audit.jsonl");
         assert!(path.exists(), "this sandbox was built without audit_log()");
-        read_lossy(&path).lines().filter_map(|line| serde_json::from_str(line).ok()).collect()
+        path
     }
 
     /// A new proxy in front of the API server, and an administrator's kubeconfig that goes through it.
     pub async fn proxy(&self) -> (Proxy, PathBuf) {
+        self.proxy_as("admin", "system:masters").await
+    }
+
+    /// [`proxy`](Self::proxy), for another user.
+    pub async fn proxy_as(&self, name: &str, group: &str) -> (Proxy, PathBuf) {
         let proxy = Proxy::start(self.address()).await;
-        let user = certificate_user(&self.site, &self.authority, "admin", Some("system:masters"));
+        let user = certificate_user(&self.site, &self.authority, name, Some(group));
         let kubeconfig = write_kubeconfig(&self.site, &self.authority, proxy.address(), user);
         (proxy, kubeconfig)
     }

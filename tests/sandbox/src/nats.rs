@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use futures::future::join_all;
+use nix::sys::signal::Signal;
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 
@@ -114,6 +115,12 @@ impl Nats {
         for node in &self.nodes {
             fs::write(&node.config_file, format!("{}{config}\n", node.base_config)).expect("write a config");
         }
+    }
+
+    /// Replaces the extra configuration, and has each running node load it.
+    pub fn reload(&self, config: &str) {
+        self.configure(config);
+        self.nodes.iter().for_each(|node| node.process().signal(Signal::SIGHUP));
     }
 
     /// Starts each node that is down, and waits until all are healthy, JetStream included.

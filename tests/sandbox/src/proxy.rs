@@ -21,6 +21,8 @@ struct Faults {
     cut: bool,
     /// Lets a connection notice a cut that was healed before it ran.
     cuts: u64,
+    /// Connections from before the last rise of this count carry nothing any more.
+    abandonments: u64,
     hold_requests: bool,
     hold_replies: bool,
     delay: Duration,
@@ -69,6 +71,11 @@ impl Proxy {
         self.faults.send_modify(|faults| (faults.hold_requests, faults.hold_replies) = (false, true));
     }
 
+    /// Leaves every open connection silent for good, as a NAT that forgot them would. New ones work.
+    pub fn abandon(&self) {
+        self.faults.send_modify(|faults| faults.abandonments += 1);
+    }
+
     /// Adds this latency in each direction.
     pub fn delay(&self, delay: Duration) {
         self.faults.send_modify(|faults| faults.delay = delay);
@@ -76,7 +83,9 @@ impl Proxy {
 
     /// Ends every fault, and delivers what was held.
     pub fn heal(&self) {
-        self.faults.send_modify(|faults| *faults = Faults { cuts: faults.cuts, ..Faults::default() });
+        self.faults.send_modify(|faults| {
+            *faults = Faults { cuts: faults.cuts, abandonments: faults.abandonments, ..Faults::default() };
+        });
     }
 }
 
@@ -90,9 +99,9 @@ async fn accept(listener: TcpListener, server: SocketAddr, faults: watch::Receiv
     let mut connections = JoinSet::new();
     while let Ok((client, _)) = listener.accept().await {
         while connections.try_join_next().is_some() {}
-        let Faults { cut, cuts, .. } = *faults.borrow();
-        if !cut {
-            connections.spawn(relay(client, server, faults.clone(), cuts));
+        let at_start = *faults.borrow();
+        if !at_start.cut {
+            connections.spawn(relay(client, server, faults.clone(), at_start));
         }
     }
 }
@@ -101,14 +110,16 @@ async fn relay(
     mut client: TcpStream,
     server: SocketAddr,
     faults: watch::Receiver<Faults>,
-    cuts: u64,
+    Faults { cuts, abandonments, .. }: Faults,
 ) -> io::Result<()> {
     let mut server = TcpStream::connect(server).await?;
     client.set_nodelay(true)?;
     server.set_nodelay(true)?;
     let ((from_client, to_client), (from_server, to_server)) = (client.split(), server.split());
-    let requests = pump(from_client, to_server, faults.clone(), |faults| faults.hold_requests);
-    let replies = pump(from_server, to_client, faults.clone(), |faults| faults.hold_replies);
+    let dead = |faults: &Faults| faults.abandonments != abandonments;
+    let requests =
+        pump(from_client, to_server, faults.clone(), |faults| faults.hold_requests || dead(faults));
+    let replies = pump(from_server, to_client, faults.clone(), |faults| faults.hold_replies || dead(faults));
     let mut faults = faults;
     tokio::select! {
         biased;
@@ -122,7 +133,7 @@ async fn pump(
     mut from: ReadHalf<'_>,
     mut to: WriteHalf<'_>,
     mut faults: watch::Receiver<Faults>,
-    held: fn(&Faults) -> bool,
+    held: impl Fn(&Faults) -> bool,
 ) -> io::Result<()> {
     let (sender, mut chunks) = mpsc::channel(CHUNKS_IN_FLIGHT);
     let read = async move {
@@ -197,6 +208,17 @@ mod tests {
         let mut client = TcpStream::connect(proxy.address()).await.unwrap();
         client.write_u8(3).await.unwrap();
         assert_eq!(listener.accept().await.unwrap().0.read_u8().await.unwrap(), 3);
+    }
+
+    #[tokio::test]
+    async fn an_abandoned_connection_stays_silent_while_a_new_one_works() {
+        let Link { proxy, listener, mut client, mut server } = link().await;
+        proxy.abandon();
+        proxy.heal();
+        client.write_u8(1).await.unwrap();
+        assert!(is_silent(&mut server).await && is_silent(&mut client).await);
+        TcpStream::connect(proxy.address()).await.unwrap().write_u8(2).await.unwrap();
+        assert_eq!(listener.accept().await.unwrap().0.read_u8().await.unwrap(), 2);
     }
 
     #[tokio::test]

@@ -7,7 +7,7 @@ mod cluster;
 mod condition;
 mod control_plane;
 mod descendants;
-mod time;
+pub(crate) mod time;
 
 use jiff::Timestamp;
 use serde_json::Value;

@@ -11,7 +11,7 @@ use jiff::tz::Offset;
 const GO_ZERO: i64 = -62_135_596_800;
 
 /// Parses a time to whole seconds. `None` is one of the spellings of "no time".
-pub(super) fn parse(text: &str) -> Result<Option<Timestamp>, String> {
+pub(crate) fn parse(text: &str) -> Result<Option<Timestamp>, String> {
     if text.is_empty() || text == "null" {
         return Ok(None);
     }

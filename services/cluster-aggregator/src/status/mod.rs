@@ -13,7 +13,7 @@ mod patch;
 mod rollups;
 #[cfg(test)]
 mod tests;
-mod versions;
+pub(crate) mod versions;
 
 use std::time::Duration;
 

@@ -12,7 +12,7 @@ const MAX_ENTRIES: usize = 32;
 const MAX_VERSION_BYTES: usize = 256;
 
 /// Sums per exact string, lowest version first.
-pub(super) fn sum(counts: Vec<VersionCount>) -> Vec<VersionCount> {
+pub(crate) fn sum(counts: Vec<VersionCount>) -> Vec<VersionCount> {
     let mut places = HashMap::new();
     let mut totals: Vec<(Option<Version>, VersionCount)> = Vec::new();
     for VersionCount { version, replicas } in counts {

@@ -2,7 +2,7 @@
 
 mod decide;
 mod folder;
-mod manifest;
+pub(crate) mod manifest;
 mod objects;
 
 use std::{path::PathBuf, sync::Arc, time::Duration};

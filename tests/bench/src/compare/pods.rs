@@ -1,0 +1,178 @@
+//! Pod controllers, each of which copies one label to an annotation.
+
+use std::ops::Range;
+
+use futures::future::join_all;
+use futures::{StreamExt, stream};
+use http::Method;
+use kubebus_sandbox::{Api, Sandbox, Service, eventually_eq};
+use serde_json::{Value, json};
+use tokio::time::Instant;
+
+use super::figure::{Figure, Samples, Target};
+use super::stage::{GO, RUST, Setup, at_100_a_second, cpu, loaded, megabytes, passed, pipeline, total};
+
+const PODS: usize = 20_000;
+const COLD_START_PODS: usize = 50_000;
+const JOBS: usize = 5;
+const CHANGES: usize = 1500;
+/// One change in this many needs a controller's answer.
+const ASK_EVERY: usize = 20;
+
+#[derive(Clone, Copy, PartialEq)]
+enum Contender {
+    Kubebus,
+    Go,
+    KubeRs,
+}
+
+impl Contender {
+    fn spawn(self, sandbox: &Sandbox, job: usize) -> Service {
+        let (program, command) = match self {
+            Self::Kubebus => (&*RUST, "worker-pods"),
+            Self::Go => (&*GO, "pods"),
+            Self::KubeRs => (&*RUST, "direct-pods"),
+        };
+        sandbox.command(program, [command, &format!("bench-{job}")]).spawn()
+    }
+
+    async fn start(self, sandbox: &Sandbox, jobs: usize) -> Vec<Service> {
+        let controllers = Vec::from_iter((0..jobs).map(|job| self.spawn(sandbox, job)));
+        join_all(controllers.iter().map(loaded)).await;
+        controllers
+    }
+}
+
+pub async fn run(setup: &Setup) -> Vec<Figure> {
+    let sandbox = setup.sandbox.clone().api_server_arg("--profiling=true").start().await;
+    create(sandbox.api(), 0..PODS).await;
+    let mut figures = five_controllers(&sandbox, setup.runs).await;
+    create(sandbox.api(), PODS..COLD_START_PODS).await;
+    figures.extend(cold_starts(&sandbox, setup.runs).await);
+    figures
+}
+
+async fn five_controllers(sandbox: &Sandbox, runs: usize) -> Vec<Figure> {
+    let [mut memory, mut churning, mut added, mut own, mut restarting] = <[[Samples; 2]; 5]>::default();
+    for run in 0..runs {
+        let alone = server_cpu(sandbox, churn(sandbox.api(), run * 3, false)).await.0;
+        for (who, contender) in [Contender::Kubebus, Contender::Go].into_iter().enumerate() {
+            let nats = (contender == Contender::Kubebus).then_some(sandbox);
+            let shared = if nats.is_some() { pipeline(sandbox).await } else { Vec::new() };
+            let controllers = contender.start(sandbox, JOBS).await;
+            join_all(controllers.iter().filter(|_| nats.is_some()).map(|worker| passed(worker, PODS))).await;
+            let read = |what| total(what, &shared, nats) + total(what, &controllers, None);
+            let measured = async {
+                let before = read(cpu);
+                churn(sandbox.api(), run * 3 + 1 + who, true).await;
+                read(cpu) - before
+            };
+            let (server, used) = server_cpu(sandbox, measured).await;
+            churning[who].push(server * 1e3 / CHANGES as f64);
+            added[who].push((server - alone) * 1e3 / CHANGES as f64);
+            own[who].push(used * 1e3 / CHANGES as f64);
+            memory[who].push(read(megabytes));
+            drop(controllers);
+            restarting[who].push(server_cpu(sandbox, contender.start(sandbox, JOBS)).await.0);
+        }
+    }
+    let figure = |work: &str, [ours, theirs]: &[Samples; 2]| {
+        Figure::new(format!("Five pod controllers: {work}"), ours).beside("controller-runtime", theirs)
+    };
+    vec![
+        figure("memory, MB", &memory).target(Target::AtMost(0.25)),
+        figure("API server CPU for a change, ms", &churning).target(Target::AtMost(0.5)),
+        figure("the part of that which they add, ms", &added),
+        figure("own CPU for a change, ms", &own),
+        figure("API server CPU to restart all, s", &restarting).target(Target::AtMost(0.1)),
+    ]
+}
+
+async fn cold_starts(sandbox: &Sandbox, runs: usize) -> Vec<Figure> {
+    let (_pipeline, began) = (pipeline(sandbox).await, Instant::now());
+    drop(Contender::Kubebus.start(sandbox, 1).await);
+    let first = Samples(vec![began.elapsed().as_secs_f64()]);
+    let mut times = <[Samples; 3]>::default();
+    for contender in [Contender::Kubebus, Contender::Go, Contender::KubeRs].repeat(runs) {
+        let timed = async {
+            let began = Instant::now();
+            (contender.start(sandbox, 1).await, began.elapsed())
+        };
+        times[contender as usize].push(server_cpu(sandbox, timed).await.1.1.as_secs_f64());
+    }
+    let figure = |name, theirs| {
+        Figure::new("Cold start over 50,000 pods, s", &times[0])
+            .beside(name, theirs)
+            .target(Target::AtMost(0.2))
+    };
+    let empty = Figure::new("The same on an empty bus, s", &first);
+    vec![figure("controller-runtime", &times[1]), figure("kube-rs", &times[2]), empty]
+}
+
+/// The API server's CPU seconds during `work`. It collects its garbage first: one collection costs as much
+/// as hundreds of changes, and would fall on whichever contender's turn it was.
+async fn server_cpu<T>(sandbox: &Sandbox, work: impl Future<Output = T>) -> (f64, T) {
+    sandbox
+        .api()
+        .request(Method::GET, "/debug/pprof/heap?gc=1&debug=1", None)
+        .await
+        .expect("collect garbage");
+    let server = sandbox.control_plane().api_server();
+    let before = cpu(&server);
+    let outcome = work.await;
+    (cpu(&server) - before, outcome)
+}
+
+/// Relabels pods that no other turn touches, and waits for the last answers.
+async fn churn(api: &Api, turn: usize, asking: bool) {
+    let numbers = turn * CHANGES..(turn + 1) * CHANGES;
+    let key = |number| format!("default/pod-{}", number % PODS);
+    let job = |number: usize| (asking && number.is_multiple_of(ASK_EVERY)).then(|| number / ASK_EVERY % JOBS);
+    at_100_a_second(numbers.clone(), async |number| {
+        let label = job(number).map_or("churn".into(), |job| format!("ask/bench-{job}"));
+        api.patch("v1", "Pod", &key(number), json!({"metadata": {"labels": {label: number.to_string()}}}))
+            .await;
+    })
+    .await;
+    for (number, job) in numbers.rev().filter_map(|number| Some((number, job(number)?))).take(JOBS) {
+        let (key, answer) = (key(number), format!("/metadata/annotations/answer~1bench-{job}"));
+        eventually_eq("an answer", number.to_string(), async || api.field("v1", "Pod", &key, &answer).await)
+            .await;
+    }
+}
+
+async fn create(api: &Api, numbers: Range<usize>) {
+    stream::iter(numbers).for_each_concurrent(16, async |number| drop(api.create(pod(number)).await)).await;
+}
+
+/// About 4 kB as the API server gives it in JSON.
+pub fn pod(number: usize) -> Value {
+    let probe = json!({"httpGet": {"path": "/healthz", "port": 8080}, "periodSeconds": 5});
+    let variables = ["LOG_LEVEL", "DATABASE_HOST", "CACHE_HOST", "REGION"]
+        .map(|name| json!({"name": name, "value": "some-value"}));
+    let container = json!({
+        "name": "web",
+        "image": "example.com/shop/web:1.42.0",
+        "args": ["--port=8080", "--config=/etc/web/config.yaml"],
+        "env": variables,
+        "ports": [{"name": "http", "containerPort": 8080}],
+        "resources": {"requests": {"cpu": "100m", "memory": "128Mi"}, "limits": {"memory": "256Mi"}},
+        "readinessProbe": probe,
+        "livenessProbe": probe,
+        "volumeMounts": [{"name": "config", "mountPath": "/etc/web"}],
+    });
+    json!({
+        "apiVersion": "v1",
+        "kind": "Pod",
+        "metadata": {
+            "name": format!("pod-{number}"),
+            "labels": {"app": "web", "tier": "front", "group": (number / 100).to_string()},
+            "annotations": {"example.com/team": "shop"},
+        },
+        "spec": {
+            "nodeName": "node-0",
+            "containers": [container],
+            "volumes": [{"name": "config", "configMap": {"name": "web"}}],
+        },
+    })
+}

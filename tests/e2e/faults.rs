@@ -1,0 +1,24 @@
+//! A short schedule of the fault suite. `cargo faults` runs the long one.
+
+use kubebus_faults::schedule::{self, Fault, Round, Who};
+
+async fn passes(seed: u64, rounds: impl IntoIterator<Item = Round>) {
+    let rounds = Vec::from_iter(rounds);
+    let report = kubebus_faults::run(crate::sandbox(), seed, rounds.clone()).await;
+    assert!(report.failure.is_none(), "{}", report.failure.unwrap_or_default());
+    assert_eq!(report.recoveries.len(), rounds.len());
+}
+
+/// One run after the other, since each keeps a core busy.
+#[tokio::test(flavor = "multi_thread")]
+async fn the_promises_hold_under_faults() {
+    // Each of these trips the checker if a safeguard is taken out: see `tests/faults/mutants`.
+    let chosen = [
+        (Fault::Pause(Who::One("writer", 0)), 12),
+        (Fault::Restore, 0),
+        (Fault::Compaction, 3),
+        (Fault::Wipe, 0),
+    ];
+    passes(1, chosen.map(|(fault, seconds)| Round::alone(fault, seconds))).await;
+    passes(2, schedule::first(6, schedule::rounds(2))).await;
+}

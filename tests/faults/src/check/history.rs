@@ -1,0 +1,155 @@
+//! What no change of an object may do.
+
+use std::collections::HashMap;
+
+use kubebus_sandbox::is_ready;
+use serde_json::Value;
+
+use super::model::{image, term};
+use crate::kinds::{Kind, name, number, text};
+use crate::workload::{Wishes, ZONE};
+
+#[derive(Default)]
+pub(super) struct History {
+    pub lapses_allowed: bool,
+    pub lapses: usize,
+    /// The zone first recorded for each pod's name.
+    zones: HashMap<String, String>,
+    highest_term: u64,
+}
+
+impl History {
+    /// The promises that a change breaks. `None` is an object that does not exist.
+    pub fn judge(
+        &mut self,
+        kind: Kind,
+        old: Option<&Value>,
+        new: Option<&Value>,
+        wishes: &Wishes,
+    ) -> Vec<String> {
+        let Some(old) = old else { return Vec::new() };
+        let new = new.filter(|new| new["metadata"]["uid"] == old["metadata"]["uid"]);
+        let terminating = |object: &Value| !object["metadata"]["deletionTimestamp"].is_null();
+        let Some(new) = new.filter(|new| !terminating(new)) else {
+            let excused = terminating(old) || may_go(kind, old, wishes);
+            return Vec::from_iter((!excused).then(|| "was wrongly deleted".into()));
+        };
+        let fell = |what: &str, read: &dyn Fn(&Value) -> u64| {
+            (read(new) < read(old)).then(|| format!("{what} went back from {} to {}", read(old), read(new)))
+        };
+        let broken = match kind {
+            Kind::Cluster => {
+                vec![fell("its status", &|it| number(&it["status"]["workers"]["availableReplicas"]))]
+            }
+            Kind::ConfigMap => {
+                vec![fell("its data", &|it| number(&it["data"]["number"])), fell("its term", &term)]
+            }
+            Kind::Lease => {
+                let [was, is] = [old, new].map(|lease| text(&lease["spec"]["renewTime"]));
+                // The server writes every time in one form, so text order is time order.
+                let earlier = term(old) == 0 && is < was;
+                vec![
+                    fell("its term", &term),
+                    earlier.then(|| format!("its renewal went back from {was} to {is}")),
+                ]
+            }
+            Kind::Node if is_ready(old) && !is_ready(new) => {
+                self.lapses += 1;
+                vec![(!self.lapses_allowed).then(|| "went NotReady in a short outage".into())]
+            }
+            Kind::PersistentPodState => {
+                let records = old["status"]["podStates"].as_object().into_iter().flatten();
+                let judge = |(pod, was): (&String, &Value)| {
+                    let record =
+                        |state: &Value| number(&state["status"]["podStates"][pod]["annotations"]["number"]);
+                    let first = self
+                        .zones
+                        .entry(pod.clone())
+                        .or_insert_with(|| text(&was["nodeTopologyLabels"][ZONE]).into());
+                    match &new["status"]["podStates"][pod] {
+                        Value::Null => Some(format!("lost the record of {pod}")),
+                        is if is["nodeTopologyLabels"][ZONE] != **first => {
+                            Some(format!("{pod} left zone {first}"))
+                        }
+                        _ => fell(&format!("the record of {pod}"), &record),
+                    }
+                };
+                records.map(judge).collect()
+            }
+            _ => Vec::new(),
+        };
+        broken.into_iter().flatten().collect()
+    }
+
+    /// Notes that a leader's command ran. Two leaders overlap if one runs after its successor has.
+    pub fn led(&mut self, term: u64) -> Option<String> {
+        self.highest_term = self.highest_term.max(term);
+        (term < self.highest_term)
+            .then(|| format!("the leader of term {term} ran after that of {}", self.highest_term))
+    }
+}
+
+fn may_go(kind: Kind, object: &Value, wishes: &Wishes) -> bool {
+    let name = name(object);
+    match kind {
+        Kind::Pod if name.starts_with("agent-") => image(object) < wishes.manifest,
+        Kind::Pod => wishes.doomed.contains(text(&object["metadata"]["uid"])),
+        // The API server has Leases of its own, and the garbage collector takes a deleted node's.
+        _ => ["passing-", "probe-", "apiserver-"].iter().any(|prefix| name.starts_with(prefix)),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn judge(kind: Kind, old: Value, new: Option<Value>) -> String {
+        let wishes = Wishes { doomed: ["doomed".into()].into(), manifest: 7, applied: 0 };
+        History::default().judge(kind, Some(&old), new.as_ref(), &wishes).join("; ")
+    }
+
+    #[test]
+    fn a_number_may_not_fall_or_vanish() {
+        let cluster = |count: Value| json!({"status": {"workers": {"availableReplicas": count}}});
+        assert_eq!(judge(Kind::Cluster, cluster(5.into()), Some(cluster(6.into()))), "");
+        assert_eq!(
+            judge(Kind::Cluster, cluster(5.into()), Some(cluster(Value::Null))),
+            "its status went back from 5 to 0"
+        );
+        let termed = |term: &str| json!({"metadata": {"annotations": {"kubebus.io/term": term}}});
+        for kind in [Kind::ConfigMap, Kind::Lease] {
+            assert_eq!(judge(kind, termed("10"), Some(termed("9"))), "its term went back from 10 to 9");
+        }
+    }
+
+    #[test]
+    fn only_doomed_pods_and_outdated_mirrors_may_be_deleted_or_replaced() {
+        let pod = |name: &str, uid: &str, image: &str| json!({"metadata": {"name": name, "uid": uid}, "spec": {"containers": [{"image": image}]}});
+        assert_eq!(judge(Kind::Pod, pod("left-0", "doomed", ""), None), "");
+        assert_eq!(judge(Kind::Pod, pod("agent-node-0", "a", "agent:6"), None), "");
+        assert_eq!(judge(Kind::Pod, pod("agent-node-0", "a", "agent:7"), None), "was wrongly deleted");
+        assert_eq!(
+            judge(Kind::Pod, pod("left-0", "a", ""), Some(pod("left-0", "b", ""))),
+            "was wrongly deleted"
+        );
+    }
+
+    #[test]
+    fn a_record_may_not_be_lost_or_moved() {
+        let state =
+            |zone: &str| json!({"status": {"podStates": {"p": {"nodeTopologyLabels": {ZONE: zone}}}}});
+        assert_eq!(judge(Kind::PersistentPodState, state("a"), Some(state("a"))), "");
+        assert_eq!(judge(Kind::PersistentPodState, state("a"), Some(state("b"))), "p left zone a");
+        assert_eq!(judge(Kind::PersistentPodState, state("a"), Some(json!({}))), "lost the record of p");
+    }
+
+    #[test]
+    fn a_node_may_not_lapse_nor_a_leader_outlast_its_successor() {
+        let ready = json!({"status": {"conditions": [{"type": "Ready", "status": "True"}]}});
+        assert_eq!(judge(Kind::Node, ready, Some(json!({}))), "went NotReady in a short outage");
+        let mut history = History::default();
+        assert_eq!([3, 3, 8, 3].map(|term| history.led(term).is_some()), [false, false, false, true]);
+    }
+}

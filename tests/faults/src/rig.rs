@@ -1,0 +1,157 @@
+//! The system under test: two replicas of every service, each behind proxies of its own.
+
+use std::fs;
+use std::path::PathBuf;
+
+use futures::future::join_all;
+use kubebus_sandbox::{Builder, Launch, Port, Proxy, Sandbox, Service};
+use serde_json::json;
+use tokio::sync::Mutex;
+
+use crate::schedule::{SERVICES, Server, Who};
+
+/// The watcher's and the writer's user and group. An administrator would be exempt from throttling.
+pub(crate) const USER: &str = "kubebus";
+pub(crate) const POOL: &str = "faults";
+const WEBHOOKS: &str = include_str!("../../../services/pps-reconciler/webhooks.yaml");
+
+/// The NATS account, with a limit on what it stores.
+pub(crate) fn nats_account(max_file: i64) -> String {
+    format!(
+        "accounts {{ BUS {{ jetstream {{ max_file: {max_file} }}, users: [{{user: bus, password: bus}}] }} }}\n\
+         no_auth_user: bus"
+    )
+}
+
+pub(crate) struct Replica {
+    pub service: &'static str,
+    pub number: usize,
+    pub process: Mutex<Service>,
+    to_nats: Vec<Proxy>,
+    to_api: Option<Proxy>,
+    webhook: Port,
+}
+
+impl Replica {
+    pub fn links(&self, server: Server) -> &[Proxy] {
+        match server {
+            Server::Nats => &self.to_nats,
+            Server::Api => self.to_api.as_slice(),
+        }
+    }
+}
+
+/// The files through which the workload and the checker meet `manifests publish` and `lead`.
+#[derive(Clone)]
+pub(crate) struct Files {
+    pub manifests: PathBuf,
+    pub applied: PathBuf,
+    /// The leading command appends its term here, ten times a second.
+    pub terms: PathBuf,
+}
+
+impl Files {
+    pub fn new(sandbox: &Sandbox) -> Self {
+        let [manifests, applied, terms] =
+            ["manifests", "applied", "terms"].map(|name| sandbox.dir().join(name));
+        fs::create_dir(&manifests).and_then(|()| fs::create_dir(&applied)).expect("make the folders");
+        fs::write(&terms, "").expect("make the file of terms");
+        Self { manifests, applied, terms }
+    }
+}
+
+/// Starts the servers, and installs the CRDs.
+pub(crate) async fn servers(builder: Builder) -> Sandbox {
+    let builder = builder.controller_manager().scheduler().audit_log().nats_nodes(3);
+    // With a watch cache, a compaction of etcd would end no watch.
+    let builder = builder.api_server_arg("--watch-cache-sizes=pods#0").nats_config(&nats_account(-1));
+    let sandbox = builder.start().await;
+    sandbox.api().apply_yaml(&sandbox.kubebus(["crds"]).output().await.success()).await;
+    let binding = json!({
+        "apiVersion": "rbac.authorization.k8s.io/v1",
+        "kind": "ClusterRoleBinding",
+        "metadata": {"name": USER},
+        "roleRef": {"apiGroup": "rbac.authorization.k8s.io", "kind": "ClusterRole", "name": "cluster-admin"},
+        "subjects": [{"kind": "Group", "name": USER}],
+    });
+    sandbox.api().create(binding).await;
+    sandbox
+}
+
+pub(crate) struct Rig {
+    pub replicas: Vec<Replica>,
+    pub sandbox: Sandbox,
+}
+
+impl Rig {
+    pub async fn start(sandbox: Sandbox, files: &Files) -> Self {
+        let mut replicas = Vec::new();
+        for (service, number) in SERVICES.into_iter().flat_map(|service| [(service, 0), (service, 1)]) {
+            replicas.push(replica(&sandbox, files, service, number).await);
+        }
+        let rig = Self { replicas, sandbox };
+        join_all(rig.replicas.iter().map(async |replica| replica.process.lock().await.ready().await)).await;
+        let servers = Vec::from_iter(rig.of(Who::Both("pps-reconciler")).map(|it| it.webhook.address()));
+        rig.sandbox.register_webhooks(WEBHOOKS, &servers).await;
+        rig
+    }
+
+    pub fn of(&self, who: Who) -> impl Iterator<Item = &Replica> {
+        self.replicas.iter().filter(move |replica| who.covers(replica.service, replica.number))
+    }
+
+    /// How often a text occurs in the logs of the services' processes, ended ones too.
+    pub fn logged(&self, text: &str) -> usize {
+        let logs = fs::read_dir(self.sandbox.dir().join("logs")).expect("list the logs").flatten();
+        let ours = logs.filter(|log| log.file_name().to_string_lossy().contains("replica"));
+        ours.map(|log| {
+            String::from_utf8_lossy(&fs::read(log.path()).unwrap_or_default()).matches(text).count()
+        })
+        .sum()
+    }
+
+    /// The processes that ended or panicked by themselves.
+    pub async fn casualties(&self) -> Vec<String> {
+        let mut found = Vec::from_iter((self.logged("panicked") > 0).then(|| "a service panicked".into()));
+        for replica in &self.replicas {
+            let process = replica.process.lock().await;
+            found.extend(process.exit_status().map(|status| format!("{} ended: {status}", process.name())));
+        }
+        found
+    }
+}
+
+async fn replica(sandbox: &Sandbox, files: &Files, service: &'static str, number: usize) -> Replica {
+    let to_nats = join_all(sandbox.nats().nodes().iter().map(|node| Proxy::start(node.address()))).await;
+    let (webhook, mut to_api) = (Port::reserve(), None);
+    let mut launch = command(sandbox, files, service, &webhook)
+        .name(format!("{service} replica {number}"))
+        .nats_url(Vec::from_iter(to_nats.iter().map(Proxy::nats_url)).join(","));
+    if SERVICES[..2].contains(&service) {
+        let (proxy, kubeconfig) = sandbox.control_plane().proxy_as(USER, USER).await;
+        (launch, to_api) = (launch.kubeconfig(kubeconfig), Some(proxy));
+    }
+    Replica { service, number, process: Mutex::new(launch.spawn()), to_nats, to_api, webhook }
+}
+
+fn command(sandbox: &Sandbox, files: &Files, service: &str, webhook: &Port) -> Launch {
+    let launch = sandbox.kubebus([service]);
+    match service {
+        "watcher" => launch.arg("--log=info,kubebus_watcher::relay=debug"),
+        "writer" => launch.arg(format!("--allow-worker=pool-{POOL}")),
+        "manifests" => {
+            launch.arg("publish").arg("--node-selector=type=kwok").arg("--dir").arg(&files.manifests)
+        }
+        "pps-reconciler" => {
+            let certificate = sandbox.certificate(service);
+            let launch = launch.arg(format!("--webhook-addr={webhook}"));
+            launch.arg("--webhook-cert").arg(certificate.cert).arg("--webhook-key").arg(certificate.key)
+        }
+        "lead" => {
+            let script = r#"while echo "$KUBEBUS_TERM" >>"$0"; do sleep 0.1; done"#;
+            let launch = launch.arg(POOL).arg("--timeout=5s").arg("--apply").arg(&files.applied);
+            launch.arg("--").arg("sh").arg("-c").arg(script).arg(&files.terms)
+        }
+        _ => launch,
+    }
+}

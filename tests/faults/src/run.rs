@@ -1,0 +1,203 @@
+//! One run: rounds of faults under the workload, each followed by the checks.
+
+use std::panic::AssertUnwindSafe;
+use std::time::Duration;
+
+use futures::FutureExt;
+use futures::future::join_all;
+use kubebus_sandbox::{Builder, PATIENCE};
+use tokio::time::{Instant, sleep};
+use tokio_util::sync::CancellationToken;
+
+use crate::check::{Checker, storms, unprompted};
+use crate::inject::Injector;
+use crate::memory::Growth;
+use crate::rig::{self, Files, Rig};
+use crate::schedule::{Fault, Round, Step};
+use crate::timeline::Timeline;
+use crate::workload::Workload;
+
+/// How long the workload runs before a round's faults.
+const LEAD_IN: Duration = Duration::from_secs(1);
+/// How long a call that lost a race may still be on its way once the outputs are right.
+const SETTLING: Duration = Duration::from_secs(1);
+const REST: Duration = Duration::from_secs(2);
+const NUDGE_EVERY: Duration = Duration::from_secs(2);
+const POLL: Duration = Duration::from_millis(50);
+
+/// What a run came to.
+#[derive(Debug, Default)]
+pub struct Report {
+    /// The broken promises, with the seed and the timeline. The run ends with the first round that has any.
+    pub failure: Option<String>,
+    /// Each round that passed, with the time from the end of its faults until every worker had acted on a
+    /// new change.
+    pub recoveries: Vec<(Round, Duration)>,
+    /// Each process's memory, sampled after each round. It means something only if no round restarts one.
+    pub memory: Vec<Growth>,
+}
+
+/// Runs the rounds on a new sandbox, and then a rolling restart at rest. The seed fixes the workload.
+pub async fn run(sandbox: Builder, seed: u64, rounds: impl IntoIterator<Item = Round>) -> Report {
+    let timeline = Timeline::new(seed);
+    let sandbox = rig::servers(sandbox).await;
+    let files = Files::new(&sandbox);
+    let workload = Workload::create(sandbox.api(), &files, seed).await;
+    let rig = Rig::start(sandbox, &files).await;
+    let checker = Checker::start(&rig.sandbox, &files, workload.wishes.clone());
+    let runner =
+        Runner { injector: Injector::new(&rig, &checker), rig: &rig, workload, checker: &checker, timeline };
+
+    let mut report = Report::default();
+    let outcome = AssertUnwindSafe(runner.run(rounds, &mut report)).catch_unwind().await;
+    let outcome = outcome.unwrap_or_else(|_| Err(vec!["a step of the run failed, as printed above".into()]));
+    if let Err(mut broken) = outcome {
+        broken.extend(checker.take_violations());
+        broken.truncate(30);
+        rig.sandbox.print_log_tails();
+        report.failure = Some(format!("{}seed {seed} failed:\n  {}", runner.timeline, broken.join("\n  ")));
+    }
+    report
+}
+
+type Checked<T> = Result<T, Vec<String>>;
+
+fn none_of(broken: Vec<String>) -> Checked<()> {
+    if broken.is_empty() { Ok(()) } else { Err(broken) }
+}
+
+struct Runner<'a> {
+    rig: &'a Rig,
+    workload: Workload,
+    checker: &'a Checker,
+    injector: Injector<'a>,
+    timeline: Timeline,
+}
+
+impl Runner<'_> {
+    async fn run(&self, rounds: impl IntoIterator<Item = Round>, report: &mut Report) -> Checked<()> {
+        self.converge().await?;
+        // A restore needs a copy.
+        self.round(&Round::alone(Fault::BackUpNats, 0)).await?;
+        let mut samples = vec![Vec::new(); self.rig.replicas.len()];
+        for round in rounds {
+            let recovery = self.round(&round).await?;
+            report.recoveries.push((round, recovery));
+            for (replica, samples) in self.rig.replicas.iter().zip(&mut samples) {
+                samples.push(replica.process.lock().await.rss());
+            }
+        }
+        for (replica, samples) in self.rig.replicas.iter().zip(&samples) {
+            report.memory.extend(Growth::of(replica.process.lock().await.name(), samples));
+        }
+        self.timeline.note("a rolling restart at rest");
+        self.rest(async || {
+            self.injector.inject(Round::alone(Fault::RollingRestart, 0).steps[0]).await;
+            sleep(REST).await;
+        })
+        .await?;
+        self.converge().await?;
+        none_of(self.rig.casualties().await)
+    }
+
+    async fn round(&self, round: &Round) -> Checked<Duration> {
+        let lone = round.steps.first().filter(|_| round.steps.len() == 1);
+        let traces = || {
+            lone.filter(|step| step.hold >= LEAD_IN * 3).and_then(|step| self.injector.traces_of(step.fault))
+        };
+        let (traces_before, stop) = (traces(), CancellationToken::new());
+        self.checker.allow_lapses(round.is_long());
+        let faults = async {
+            let _stop_at_the_end = stop.clone().drop_guard();
+            sleep(LEAD_IN).await;
+            let ends = join_all(round.steps.iter().map(|step| self.step(*step))).await;
+            let ended = ends.into_iter().max().unwrap_or_else(Instant::now);
+            if !round.busy_recovery {
+                stop.cancel();
+            }
+            self.checker.take_writes();
+            self.recover().await.map(|last| (ended, ended.elapsed(), last))
+        };
+        let (ended, recovery, last) = tokio::join!(faults, self.workload.churn(&stop)).0?;
+        self.timeline.note(format_args!("recovered in {recovery:.1?}; last: {last}"));
+        self.converge().await?;
+        let writes = self.checker.take_writes();
+        if !round.busy_recovery {
+            none_of(storms(&writes, ended.elapsed()))?;
+        }
+        self.rest(async || sleep(REST).await).await?;
+        let lapses = self.checker.allow_lapses(false);
+        if (round.is_long() && lapses == 0) || traces_before.is_some_and(|before| traces() == Some(before)) {
+            return Err(vec!["the fault had no effect, so it proves nothing".into()]);
+        }
+        none_of(self.rig.casualties().await)?;
+        none_of(self.checker.take_violations())?;
+        Ok(recovery)
+    }
+
+    async fn step(&self, step: Step) -> Instant {
+        sleep(step.after).await;
+        self.timeline.note(step);
+        let ended = self.injector.inject(step).await;
+        self.timeline.note(format_args!("end of {:?}", step.fault));
+        ended
+    }
+
+    /// Waits until every worker has acted on a new change, and names the last to do so.
+    async fn recover(&self) -> Checked<String> {
+        let (number, began, mut last) = (self.workload.touch().await, Instant::now(), Vec::new());
+        loop {
+            let behind = self.checker.behind(number);
+            if behind.is_empty() {
+                self.workload.release(number).await;
+                return Ok(last.join(", "));
+            }
+            none_of(self.checker.take_violations())?;
+            if began.elapsed() > PATIENCE {
+                return Err(behind.iter().map(|worker| format!("{worker} did not recover")).collect());
+            }
+            last = behind;
+            sleep(POLL).await;
+        }
+    }
+
+    async fn converge(&self) -> Checked<()> {
+        let (began, mut nudged) = (Instant::now(), Instant::now());
+        loop {
+            let differences = self.checker.differences();
+            none_of(self.checker.take_violations())?;
+            if differences.is_empty() || began.elapsed() > PATIENCE {
+                self.timeline.note(format_args!(
+                    "{} differences after {:.1?}",
+                    differences.len(),
+                    began.elapsed()
+                ));
+                return none_of(differences.iter().map(|what| format!("no convergence: {what}")).collect());
+            }
+            if nudged.elapsed() > NUDGE_EVERY {
+                self.workload.nudge().await;
+                nudged = Instant::now();
+            }
+            sleep(POLL).await;
+        }
+    }
+
+    /// Checks that kubebus writes only heartbeats `meanwhile`. That is done again if one of Kubernetes' own
+    /// controllers was still changing an input.
+    async fn rest(&self, meanwhile: impl AsyncFn()) -> Checked<()> {
+        let began = Instant::now();
+        while began.elapsed() < PATIENCE {
+            let term = self.checker.term();
+            sleep(SETTLING).await;
+            let mut writes = self.checker.take_writes();
+            writes.retain(|call| !call.ours);
+            meanwhile().await;
+            writes.extend(self.checker.take_writes());
+            match unprompted(&writes, self.checker.term() != term) {
+                Some(needless) => return none_of(needless),
+                None => self.converge().await?,
+            }
+        }
+        Err(vec!["the cluster never came to rest".into()])
+    }
+}
