@@ -35,6 +35,7 @@ pub(crate) struct Mirror {
     pub grace: Duration,
     /// Seconds that a deletion under way has allowed.
     pub deletion_grace: Option<i64>,
+    pub has_finalizers: bool,
     /// Labels, annotations and spec as JSON text, which is a tenth of the size of a parsed value.
     content: String,
 }
@@ -52,11 +53,12 @@ struct Metadata {
     labels: BTreeMap<String, String>,
     annotations: BTreeMap<String, String>,
     deletion_grace_period_seconds: Option<i64>,
+    finalizers: Vec<String>,
 }
 
 impl From<Whole> for Pod {
     fn from(Whole { metadata, spec }: Whole) -> Self {
-        let Metadata { labels, annotations, deletion_grace_period_seconds } = metadata;
+        let Metadata { labels, annotations, deletion_grace_period_seconds, finalizers } = metadata;
         Self(annotations.get(annotation::MIRROR).map(|hash| {
             Box::new(Mirror {
                 node: text_of(&spec["nodeName"]).into(),
@@ -66,6 +68,7 @@ impl From<Whole> for Pod {
                 scope: annotations.get(annotation::SCOPE).filter(|_| hash.len() == 64).cloned(),
                 grace: grace(&spec),
                 deletion_grace: deletion_grace_period_seconds,
+                has_finalizers: !finalizers.is_empty(),
                 content: json!({"metadata": {"labels": labels, "annotations": annotations}, "spec": spec})
                     .to_string(),
             })

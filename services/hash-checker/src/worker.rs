@@ -247,7 +247,13 @@ async fn act(cx: &Context, action: Action, objects: &Objects, memory: &mut Memor
             return ask(cx, call, Intent::create(pod).because(reason), memory).await;
         }
         Action::Delete { pod, reason } => {
-            objects.pods.get(&pod).map(|pod| pod.delete().grace_seconds(0).because(reason))
+            let pod = objects.pods.get(&pod);
+            // Every deletion passes through this state, so the cache has usually just not caught up.
+            if let Some(pod) = pod.filter(|pod| pod.0.as_ref().is_some_and(|it| it.deletion_grace == Some(0)))
+            {
+                cx.send(Intent::get(pod.target())).await?;
+            }
+            pod.map(|pod| pod.delete().grace_seconds(0).because(reason))
         }
         Action::Rescope { pod, scope } => objects.pods.get(&pod).map(|pod| {
             let reason = format!("its manifest is now published for {scope}");

@@ -32,6 +32,8 @@ use crate::{
 
 /// How often silence is looked for.
 const TICK: Duration = Duration::from_millis(50);
+/// How often every candidate is looked at, changed or not.
+const SWEEP: Duration = Duration::from_secs(1);
 /// How long a Lease is remembered after its last candidate was heard: more than the longest timeout, so
 /// that a wipe of NATS forgets no leader.
 const LINGER: Duration = Duration::from_secs(330);
@@ -130,6 +132,7 @@ struct Pools {
 
 struct Running {
     shown: watch::Sender<Shown>,
+    entry_key: String,
     /// For a Lease outside the pools' namespace.
     own_feed: Option<Followed<Stored>>,
     heard: Instant,
@@ -143,29 +146,50 @@ impl Pools {
         mut entries: watch::Receiver<Entries>,
         ready: &Check,
     ) -> Infallible {
+        let (mut loads, mut newest, mut next_sweep) = (0, 0, Instant::now());
         loop {
             let own_feeds = self.running.values().filter_map(|running| running.own_feed.as_ref());
             let mut feeds: Vec<_> = own_feeds.chain([&self.leases]).map(|feed| feed.changes()).collect();
-            let (synced, loaded, by_lease) = {
+            {
                 let view = view.borrow_and_update();
-                (view.synced, view.loads > 0, by_lease(&view, &self.namespace))
-            };
-            if synced {
-                ready.pass()
-            } else {
-                ready.wait("loading")
+                if view.synced {
+                    ready.pass()
+                } else {
+                    ready.wait("loading")
+                }
+                // Nearly every change is a known candidate's renewal, which must not cost a look at all.
+                let news = by_lease(&view, newest, &self.namespace);
+                if view.loads != loads || Instant::now() >= next_sweep || !self.renew(news) {
+                    self.sweep(by_lease(&view, 0, &self.namespace));
+                    (loads, next_sweep) = (view.loads, Instant::now() + SWEEP);
+                }
+                newest = view.members.values().map(|seen| seen.revision).max().unwrap_or(0);
             }
-            self.show(loaded, by_lease, &entries.borrow_and_update());
+            self.show(loads > 0, &entries.borrow_and_update());
             tokio::select! {
                 _ = view.changed() => {}
                 _ = entries.changed() => {}
                 _ = select_all(feeds.iter_mut().map(|feed| Box::pin(feed.changed()))) => {}
-                () = tokio::time::sleep(Duration::from_secs(1)) => {}
+                () = tokio::time::sleep_until(next_sweep) => {}
             }
         }
     }
 
-    fn show(&mut self, loaded: bool, mut by_lease: BTreeMap<Key, Vec<Candidate>>, entries: &Entries) {
+    /// Passes on the news of candidates that are known and still stand. Says whether that was all of it.
+    fn renew(&self, news: BTreeMap<Key, Vec<Candidate>>) -> bool {
+        news.into_iter().all(|(key, candidates)| {
+            let Some(running) = self.running.get(&key) else { return false };
+            candidates.into_iter().all(|new| {
+                running.shown.send_if_modified(|shown| {
+                    let known = shown.candidates.iter_mut().find(|known| known.id == new.id && !new.ended);
+                    known.map(|known| *known = new).is_some()
+                })
+            })
+        })
+    }
+
+    /// Starts and ends the tasks, and gives each all of its candidates.
+    fn sweep(&mut self, mut by_lease: BTreeMap<Key, Vec<Candidate>>) {
         let active = by_lease.values().map(|all| all.iter().filter(|candidate| !candidate.ended).count());
         CANDIDATES.record(active.clone().sum::<usize>() as i64, &[]);
         LEASES.record(active.filter(|count| *count > 0).count() as i64, &[]);
@@ -177,19 +201,37 @@ impl Pools {
         }
         self.running.retain(|_, running| running.heard.elapsed() < LINGER);
         for (key, running) in &self.running {
+            let all = by_lease.remove(key).unwrap_or_default();
+            running
+                .shown
+                .send_if_modified(|shown| std::mem::replace(&mut shown.candidates, all) != shown.candidates);
+        }
+    }
+
+    /// Gives each task its entry and its Lease, if either has a new version.
+    fn show(&self, loaded: bool, entries: &Entries) {
+        for (key, running) in &self.running {
             let feed =
                 running.own_feed.as_ref().or((key.namespace() == self.namespace).then_some(&self.leases));
-            let shown = Shown {
-                loaded: loaded && entries.loads > 0,
-                candidates: by_lease.remove(key).unwrap_or_default(),
-                entry: entries.stored.get(&lease_key(key.namespace(), key.name())).cloned(),
-                loads: entries.loads,
-                lease: feed.and_then(|feed| match feed.get(key).ok()? {
-                    Some(object) => Lease::read(&object).map(Some),
-                    None => Some(None),
-                }),
-            };
-            running.shown.send_if_modified(|old| std::mem::replace(old, shown) != *old);
+            let (lease, entry) =
+                (feed.and_then(|feed| feed.get(key).ok()), entries.stored.get(&running.entry_key));
+            let loaded = loaded && entries.loads > 0;
+            running.shown.send_if_modified(|shown| {
+                let same_lease = match (&lease, &shown.lease) {
+                    (Some(Some(new)), Some(Some(old))) => {
+                        new.uid == old.uid && new.resource_version.parse() == Ok(old.version)
+                    }
+                    (new, old) => matches!((new, old), (None, None) | (Some(None), Some(None))),
+                };
+                let same_entry = entry.map(|new| new.1) == shown.entry.as_ref().map(|old| old.1);
+                if same_lease && same_entry && (loaded, entries.loads) == (shown.loaded, shown.loads) {
+                    return false;
+                }
+                (shown.loaded, shown.loads, shown.entry) = (loaded, entries.loads, entry.cloned());
+                shown.lease =
+                    lease.and_then(|lease| lease.map_or(Some(None), |object| Lease::read(&object).map(Some)));
+                true
+            });
         }
     }
 
@@ -213,16 +255,19 @@ impl Pools {
         let (shown, changes) = watch::channel(Shown::default());
         let keeper = Keeper::new(key.clone(), Writer::new(self.bus.clone(), VERSION), self.bucket.clone());
         let task = AbortOnDropHandle::new(tokio::spawn(keeper.run(changes)));
-        self.running.insert(key.clone(), Running { shown, own_feed, heard, _task: task });
+        let entry_key = lease_key(key.namespace(), key.name());
+        self.running.insert(key.clone(), Running { shown, entry_key, own_feed, heard, _task: task });
         self.crowded = false;
     }
 }
 
-/// The candidates of each Lease. An entry that no candidate of ours would write is left out.
-fn by_lease(view: &View, namespace: &str) -> BTreeMap<Key, Vec<Candidate>> {
+/// The candidates of each Lease whose entries are newer than the revision `after`. An entry that no candidate of ours would write is left out.
+fn by_lease(view: &View, after: u64, namespace: &str) -> BTreeMap<Key, Vec<Candidate>> {
     let mut found = BTreeMap::<_, Vec<_>>::new();
-    for (member, seen) in
-        view.members.iter().filter(|(_, seen)| (1..=300_000).contains(&seen.entry.timeout_ms))
+    for (member, seen) in view
+        .members
+        .iter()
+        .filter(|(_, seen)| seen.revision > after && (1..=300_000).contains(&seen.entry.timeout_ms))
     {
         let Ok((id, candidacy)) = Candidacy::read(member, &seen.entry.details) else { continue };
         let key =

@@ -37,6 +37,11 @@ fn reconcile(
     let Some(pod) = cx.get(pods, cx.key())? else { return Ok(Plan::none()) };
     let Some(step) = pod.next_step() else { return Ok(Plan::none()) };
 
+    // Every deletion passes through this state, so the cache has usually just not caught up.
+    if step == Step::FinishRemoval && cx.fresh::<Pod>(pod.target())?.is_none() {
+        return Ok(Plan::none());
+    }
+
     // Reading the node is all it takes for this pod to be looked at again when the node changes.
     let node = cx.get(nodes, &pod.spec.node_name.as_str().into())?;
     let is_alive = |node: &Object<Node>| {
@@ -47,7 +52,7 @@ fn reconcile(
 
     // Feeds are not ordered with one another: this pod may be unready because of a lapse that the node's
     // feed has yet to show, or be terminating on a node that has become a real one.
-    if matches!(step, Step::Restore | Step::Remove)
+    if matches!(step, Step::Restore | Step::Remove | Step::FinishRemoval)
         && !cx.fresh(node.target())?.is_some_and(|node| is_alive(&node))
     {
         return Ok(Plan::none().again_in(std::time::Duration::from_secs(5)));
@@ -61,6 +66,8 @@ fn reconcile(
         }
         Step::Restore => pod.patch_status(pod.restored(now)).strategic().because("unready on a Ready node"),
         Step::Complete => pod.patch_status(pod.completed(now)).strategic().because("a Job's pod has run"),
-        Step::Remove => pod.delete().grace_seconds(0).because("terminating on a simulated node"),
+        Step::Remove | Step::FinishRemoval => {
+            pod.delete().grace_seconds(0).because("terminating on a simulated node")
+        }
     }))
 }

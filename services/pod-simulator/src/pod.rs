@@ -22,6 +22,7 @@ struct Metadata {
     owner_references: Vec<Owner>,
     /// Set once the pod is terminating.
     deletion_grace_period_seconds: Option<i64>,
+    finalizers: Vec<String>,
 }
 
 #[derive(Default, Deserialize, PartialEq)]
@@ -75,6 +76,8 @@ pub(crate) enum Step {
     Restore,
     Complete,
     Remove,
+    /// The API server marks a pod and then removes it, and a call that is cut off stops in between.
+    FinishRemoval,
 }
 
 impl Pod {
@@ -84,7 +87,8 @@ impl Pod {
         match (self.metadata.deletion_grace_period_seconds, self.status.phase.as_str()) {
             _ if self.spec.node_name.is_empty() => None,
             // Only finalizers are holding it, and those are for their owners to remove.
-            (Some(0), _) => None,
+            (Some(0), _) if !self.metadata.finalizers.is_empty() => None,
+            (Some(0), _) => Some(Step::FinishRemoval),
             (Some(_), _) => Some(Step::Remove),
             (None, "Pending") => Some(Step::Start),
             (None, "Running") if self.metadata.owner_references.iter().any(of_job) => Some(Step::Complete),
@@ -164,7 +168,8 @@ mod tests {
             (owner("batch/v1"), "Succeeded", "False", None),
             (owner("example.com/v1"), "Running", "True", None),
             (json!({"deletionGracePeriodSeconds": 30}), "Pending", "False", Some(Step::Remove)),
-            (json!({"deletionGracePeriodSeconds": 0}), "Running", "False", None),
+            (json!({"deletionGracePeriodSeconds": 0, "finalizers": ["a/b"]}), "Running", "False", None),
+            (json!({"deletionGracePeriodSeconds": 0}), "Running", "False", Some(Step::FinishRemoval)),
         ] {
             assert_eq!(pod(metadata.clone(), phase, ready).next_step(), step, "{metadata} {phase} {ready}");
         }

@@ -2,8 +2,13 @@
 //!
 //! An intent does not carry the object that was read. That is usually still the last message of its
 //! subject in some feed, which costs the API server nothing; otherwise it is got. Neither may fail a write.
+//! Where a feed of the whole kind had the last object, the write does not wait for the feed's answer.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+    time::Duration,
+};
 
 use kubebus_bus::Bus;
 use kubebus_protocol::{
@@ -16,7 +21,7 @@ use kubebus_protocol::{
 };
 use parking_lot::Mutex;
 use serde_json::Value;
-use tokio::time::{Instant, timeout};
+use tokio::time::{Instant, timeout, timeout_at};
 
 use crate::execute::{Caller, Executor};
 
@@ -25,6 +30,7 @@ const GET_TIME: Duration = Duration::from_secs(1);
 /// How often, at most, a miss has the feeds listed again.
 const RELIST_AFTER: Duration = Duration::from_secs(2);
 const MAX_FEEDS_TRIED: usize = 3;
+const MAX_CURRENT: usize = 1024;
 /// So that a worker which may write and not read leaves few denials in the cluster's audit log.
 const DENIAL_KEPT: Duration = Duration::from_secs(60);
 const MAX_DENIALS: usize = 10_000;
@@ -33,12 +39,19 @@ pub(crate) struct Differ {
     bus: Bus,
     feeds: Arc<Mutex<Vec<Feed>>>,
     listed: Mutex<Option<Instant>>,
+    /// The feeds with no selector that were up to date when last asked.
+    current: Mutex<HashSet<Feed>>,
     /// When a worker was last refused a get of a kind in a namespace.
     denials: Mutex<HashMap<(Name, String, String), Instant>>,
 }
 
 fn version_of(object: &Value) -> &str {
     object["metadata"]["resourceVersion"].as_str().unwrap_or_default()
+}
+
+/// Most of the deadline is the write's.
+fn patience(caller: &Caller<'_>) -> Duration {
+    caller.deadline.saturating_duration_since(Instant::now()) / 8
 }
 
 /// Whether the API server answers with the object as it is afterwards.
@@ -66,7 +79,13 @@ pub(crate) fn asked(intent: &Intent, before: Option<&Value>) -> Diff {
 
 impl Differ {
     pub fn new(bus: Bus) -> Self {
-        let differ = Self { bus, feeds: Arc::default(), listed: Mutex::default(), denials: Mutex::default() };
+        let differ = Self {
+            bus,
+            feeds: Arc::default(),
+            listed: Mutex::default(),
+            current: Mutex::default(),
+            denials: Mutex::default(),
+        };
         differ.relist();
         differ
     }
@@ -82,11 +101,17 @@ impl Differ {
         if !has_fields(intent) {
             return (executor.run(caller, intent).await, None);
         }
-        let before = match intent.verb {
-            Verb::Create => Some(Value::Null),
-            _ => self.before(executor, caller, intent).await,
+        let writing = executor.exchange(caller, intent);
+        let (before, written) = match intent.verb {
+            Verb::Create => (Some(Value::Null), writing.await),
+            // The question is sent first, and the write's echo is three hops behind it.
+            _ if self.feeds_for(intent).first().is_some_and(|feed| self.current.lock().contains(feed)) => {
+                let (found, written) = tokio::join!(biased; self.in_a_feed(caller, intent), writing);
+                (found.filter(|object| version_of(object) == intent.resource_version), written)
+            }
+            _ => (self.before(executor, caller, intent).await, writing.await),
         };
-        let (outcome, after) = match executor.exchange(caller, intent).await {
+        let (outcome, after) = match written {
             Ok((done, body)) => (Ok(done), before.as_ref().and_then(|_| serde_json::from_slice(&body).ok())),
             Err(refusal) => (Err(refusal), None),
         };
@@ -100,39 +125,48 @@ impl Differ {
     /// The object at the version that the intent was computed from.
     pub async fn before(&self, executor: &Executor, caller: &Caller<'_>, intent: &Intent) -> Option<Value> {
         let wanted = &intent.resource_version;
-        // Most of the deadline is the write's.
-        let patience = caller.deadline.saturating_duration_since(Instant::now()) / 8;
-        // A dry run may name no version, and a Scale is in no feed.
-        if !wanted.is_empty() && intent.subresource != "scale" {
-            let found = timeout(FEED_TIME.min(patience), self.on_the_bus(intent)).await.ok().flatten();
-            if let Some(object) = found {
-                return (version_of(&object) == wanted).then_some(object);
-            }
+        if let Some(object) = self.in_a_feed(caller, intent).await {
+            return (version_of(&object) == wanted).then_some(object);
         }
-        let got = timeout(GET_TIME.min(patience), self.get(executor, caller, intent)).await.ok()??;
+        let got =
+            timeout(GET_TIME.min(patience(caller)), self.get(executor, caller, intent)).await.ok()??;
         (wanted.is_empty() || version_of(&got) == wanted).then_some(got)
     }
 
-    /// The object in a feed, at the version wanted or a later one.
-    async fn on_the_bus(&self, intent: &Intent) -> Option<Value> {
-        let (target, subjects) = (&intent.target, self.bus.subjects());
-        let version = split_api_version(&target.api_version).1;
+    /// The feeds that may hold an intent's object. A dry run may name no version, and a Scale is in no feed.
+    fn feeds_for(&self, intent: &Intent) -> Vec<Feed> {
+        let version = split_api_version(&intent.target.api_version).1;
         let fits = |feed: &&Feed| {
-            feed.may_hold(target)
+            feed.may_hold(&intent.target)
                 && !feed.metadata_only
                 && (feed.version.is_empty() || feed.version == version)
+                && !intent.resource_version.is_empty()
+                && intent.subresource != "scale"
         };
-        let feeds = Vec::from_iter(self.feeds.lock().iter().filter(fits).take(MAX_FEEDS_TRIED).map(Feed::id));
+        self.feeds.lock().iter().filter(fits).take(MAX_FEEDS_TRIED).cloned().collect()
+    }
+
+    /// The object in a feed, at the version wanted or a later one.
+    async fn in_a_feed(&self, caller: &Caller<'_>, intent: &Intent) -> Option<Value> {
+        let (target, subjects) = (&intent.target, self.bus.subjects());
+        let deadline = Instant::now() + FEED_TIME.min(patience(caller));
         let number = |version: &str| version.parse::<u64>().ok();
-        for id in feeds {
-            let subject = subjects.object(&id, &target.namespace, &target.name);
-            if let Ok(Some(stored)) = self.bus.last_message(&subjects.feed_stream(&id), &subject).await
+        for feed in self.feeds_for(intent) {
+            let (id, wanted) = (feed.id(), number(&intent.resource_version)?);
+            let (stream, subject) =
+                (subjects.feed_stream(&id), subjects.object(&id, &target.namespace, &target.name));
+            if let Ok(Ok(Some(stored))) = timeout_at(deadline, self.bus.last_message(&stream, &subject)).await
                 && let Ok(object) = codec::decode::<Value>(&stored.payload)
                 && object["apiVersion"] == target.api_version
-                && number(version_of(&object)) >= Some(number(&intent.resource_version)?)
+                && number(version_of(&object)) >= Some(wanted)
             {
+                let mut current = self.current.lock();
+                if feed.labels.is_empty() && feed.fields.is_empty() && current.len() < MAX_CURRENT {
+                    current.insert(feed);
+                }
                 return Some(object);
             }
+            self.current.lock().remove(&feed);
         }
         self.relist();
         None

@@ -96,6 +96,33 @@ fn is_heartbeat(intent: &Intent) -> bool {
     intent.heartbeat && is_lease(intent) && matches!(intent.verb, Verb::Replace | Verb::Patch)
 }
 
+fn span(message: &Message, worker: &Name, intent: &Intent) -> Span {
+    let parent = header(message.headers.as_ref(), TRACEPARENT);
+    if is_heartbeat(intent) && parent.is_some_and(trace::is_unsampled) {
+        return Span::none();
+    }
+    let span = tracing::info_span!(
+        parent: None,
+        "write",
+        otel.name = format!("process {}", message.subject),
+        otel.kind = "consumer",
+        otel.status_code = tracing::field::Empty,
+        error.type = tracing::field::Empty,
+        messaging.system = "nats",
+        messaging.destination.name = message.subject.as_str(),
+        messaging.operation.name = "process",
+        messaging.operation.type = "process",
+        kubebus.worker = worker.as_str(),
+        kubebus.verb = intent.verb.as_str(),
+    );
+    match parent {
+        Some(parent) => trace::continue_from(&span, parent),
+        None if is_heartbeat(intent) => trace::sample_as_heartbeat(&span),
+        None => {}
+    }
+    span
+}
+
 impl Door {
     pub fn new(
         bus: Bus,
@@ -164,25 +191,7 @@ impl Door {
                 }
             };
         request.intent.dry_run |= request.shadow && request.intent.is_write();
-        let span = tracing::info_span!(
-            parent: None,
-            "write",
-            otel.name = format!("process {}", message.subject),
-            otel.kind = "consumer",
-            otel.status_code = tracing::field::Empty,
-            error.type = tracing::field::Empty,
-            messaging.system = "nats",
-            messaging.destination.name = message.subject.as_str(),
-            messaging.operation.name = "process",
-            messaging.operation.type = "process",
-            kubebus.worker = worker.as_str(),
-            kubebus.verb = request.intent.verb.as_str(),
-        );
-        if let Some(parent) = header(message.headers.as_ref(), TRACEPARENT) {
-            trace::continue_from(&span, parent);
-        } else if is_heartbeat(&request.intent) {
-            trace::sample_as_heartbeat(&span);
-        }
+        let span = span(&message, &worker, &request.intent);
         conventions::consumed(&message.subject);
         let visit = Visit { worker, reply, request, received: Instant::now(), diff: None };
         match self.ticket(&visit, weight) {

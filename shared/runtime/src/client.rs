@@ -37,9 +37,13 @@ impl Writer {
     /// Sends an intent or a whole request, and waits for its outcome until its deadline. A shadow's write
     /// is only a dry run.
     pub async fn send(&self, request: impl Into<Request>) -> Result<Done, Refusal> {
+        self.deliver(&mut request.into()).await
+    }
+
+    pub(crate) async fn deliver(&self, request: &mut Request) -> Result<Done, Refusal> {
         match self.is_shadow() {
-            true => Box::pin(shadow::send(self, self.bus.identity().as_str(), request.into())).await,
-            false => self.exchange(request.into()).await,
+            true => Box::pin(shadow::send(self, self.bus.identity().as_str(), request.clone())).await,
+            false => self.exchange(request).await,
         }
     }
 
@@ -47,14 +51,16 @@ impl Writer {
         self.bus.is_shadow()
     }
 
-    pub(crate) async fn exchange(&self, mut request: Request) -> Result<Done, Refusal> {
+    pub(crate) async fn exchange(&self, request: &mut Request) -> Result<Done, Refusal> {
         request.version = self.version.to_string();
         let (subject, timeout) =
             (self.bus.subjects().write(self.bus.identity()), request.intent.timeout() + ANSWER_TIME);
-        let (span, began) = (span(&subject, &request.intent), Instant::now());
-        let traceparent = trace::parent_of(&span);
+        let unexported = request.intent.heartbeat.then(|| trace::parent_of(&Span::current())).flatten();
+        let unexported = unexported.filter(|parent| trace::is_unsampled(parent));
+        let span = if unexported.is_some() { Span::none() } else { span(&subject, &request.intent) };
+        let (traceparent, began) = (unexported.or_else(|| trace::parent_of(&span)), Instant::now());
         let outcome =
-            self.bus.request(subject.clone(), &request, traceparent.as_deref(), timeout).await.map_err(
+            self.bus.request(subject.clone(), &*request, traceparent.as_deref(), timeout).await.map_err(
                 |error| match error {
                     Error::Refused(refusal) => refusal,
                     Error::NoResponders(_) => Refusal::new(Code::Unavailable, "no writer is running"),

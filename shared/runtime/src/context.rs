@@ -120,13 +120,13 @@ impl Context {
         if !self.claim.is_acting() {
             return Err(Refusal::new(Code::Retry, "this replica is paused until it reaches NATS again"));
         }
-        let mut request = Request::from(intent.clone());
+        let mut request = Request::from(intent);
         request.claim = Some(self.claim.reference().clone());
         (request.cause, request.key) = (self.cause.clone(), self.key.to_string());
-        let outcome = self.writer.send(request).await;
+        let outcome = self.writer.deliver(&mut request).await;
         // No cache will ever show a shadow's write.
         if outcome.is_err() || !self.writer.is_shadow() {
-            let written = Written::after(&self.engine.caches(), &intent, &outcome);
+            let written = Written::after(&self.engine.caches(), &request.intent, &outcome);
             self.written.lock().extend(written);
         }
         outcome

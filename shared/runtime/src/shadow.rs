@@ -31,7 +31,7 @@ pub(crate) async fn send(writer: &Writer, worker: &str, mut request: Request) ->
     // The flag alone would do, but not with a writer that is too old to know it.
     request.intent.dry_run |= planned.is_write();
     if !planned.is_write() || planned.heartbeat {
-        return writer.exchange(request).await;
+        return writer.exchange(&mut request).await;
     }
     let mut outcome = if planned.verb == Verb::Event {
         Ok(Done::default())
@@ -39,8 +39,8 @@ pub(crate) async fn send(writer: &Writer, worker: &str, mut request: Request) ->
         // The writer tells the diff only to a worker that may read the object.
         let mut asking = request.clone();
         asking.intent.return_object = true;
-        match writer.exchange(asking).await {
-            Err(refusal) if refusal.code == Code::Forbidden => writer.exchange(request).await,
+        match writer.exchange(&mut asking).await {
+            Err(refusal) if refusal.code == Code::Forbidden => writer.exchange(&mut request).await,
             outcome => outcome,
         }
     };

@@ -8,7 +8,10 @@ use tracing::{Event, Level, Subscriber, field::Field};
 use tracing_subscriber::{
     EnvFilter, Layer,
     filter::filter_fn,
-    fmt::{FmtContext, FormatEvent, FormatFields, format::Writer},
+    fmt::{
+        FmtContext, FormatEvent, FormatFields,
+        format::{Writer, debug_fn},
+    },
     layer::SubscriberExt,
     registry::LookupSpan,
 };
@@ -32,8 +35,9 @@ pub(crate) fn install(options: &Options, tracer: SdkTracer) -> Result<(), Error>
     let filter = EnvFilter::builder()
         .parse(format!("{QUIET_LIBRARIES},{}", options.log))
         .map_err(|error| Error::Filter(options.log.clone(), error.to_string()))?;
-    let lines =
-        tracing_subscriber::fmt::layer().event_format(options.log_format).with_writer(std::io::stderr);
+    // No line shows a span's fields, so they are not formatted.
+    let lines = tracing_subscriber::fmt::layer().fmt_fields(debug_fn(|_, _, _| Ok(())));
+    let lines = lines.event_format(options.log_format).with_writer(std::io::stderr);
     let spans = tracing_opentelemetry::layer()
         .with_tracer(tracer)
         .with_location(false)

@@ -50,6 +50,11 @@ pub fn sample_as_heartbeat(span: &Span) {
     }
 }
 
+/// Whether a `traceparent` belongs to a trace that is not exported. A heartbeat in one needs no span.
+pub fn is_unsampled(traceparent: &str) -> bool {
+    traceparent.ends_with("-00")
+}
+
 /// A `traceparent` for a new trace that has an id but is not exported, for work as frequent as heartbeats.
 pub fn unsampled() -> String {
     let ids = RandomIdGenerator::default();

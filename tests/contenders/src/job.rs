@@ -1,12 +1,10 @@
 //! The job of a pod controller: copy the label `ask/NAME` to the annotation `answer/NAME`.
 
-use std::collections::BTreeMap;
-
 use serde_json::{Value, json};
 
 pub struct Job {
-    label: String,
-    annotation: String,
+    pub label: String,
+    pub annotation: String,
 }
 
 impl Job {
@@ -15,13 +13,8 @@ impl Job {
     }
 
     /// The merge patch that a pod needs, if any.
-    pub fn patch(
-        &self,
-        labels: &BTreeMap<String, String>,
-        annotations: &BTreeMap<String, String>,
-    ) -> Option<Value> {
-        let asked =
-            labels.get(&self.label).filter(|asked| annotations.get(&self.annotation) != Some(asked))?;
+    pub fn patch(&self, asked: Option<&String>, answered: Option<&String>) -> Option<Value> {
+        let asked = asked.filter(|_| asked != answered)?;
         Some(json!({"metadata": {"annotations": {&self.annotation: asked}}}))
     }
 }

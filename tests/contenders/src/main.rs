@@ -32,7 +32,11 @@ enum Command {
     },
 }
 
-#[tokio::main]
+// The allocator and the runtime are those of `kubebus`, for the direct controllers too.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+#[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<(), Error> {
     kubebus_runtime::telemetry::install_crypto_provider();
     match Command::parse() {

@@ -137,3 +137,21 @@ async fn a_feed_is_unknown_while_it_is_forbidden_or_stalled() {
     consumer.holds(&["kept"]).await;
     assert_never_backwards(&consumer);
 }
+
+#[tokio::test]
+async fn with_the_chart_s_pings_a_silently_dead_writer_stops_getting_intents() {
+    let settings = include_str!("../../../deploy/nats.conf").lines().filter(|line| line.starts_with("ping_"));
+    let sb = settings.fold(crate::sandbox(), |builder, line| builder.nats_config(line)).start().await;
+    let proxy = sb.nats().proxy().await;
+    let _dead = sb.kubebus(["writer"]).nats_url(proxy.nats_url()).start().await;
+    let _alive = sb.start_services(["writer"]).await;
+    let writer =
+        kubebus_runtime::Writer::new(connect(&sb.nats_url(), "lease-renewer", Role::Worker).await, "");
+    proxy.stall();
+    let namespace = kubebus_runtime::Target::new("v1", "Namespace", "", "default");
+    let get = kubebus_runtime::Intent::get(namespace).within(std::time::Duration::from_secs(2));
+    kubebus_sandbox::eventually("thirty intents to be answered together", async || {
+        futures::future::try_join_all((0..30).map(|_| writer.send(get.clone()))).await
+    })
+    .await;
+}

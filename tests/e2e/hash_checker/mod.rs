@@ -3,9 +3,9 @@
 mod audit;
 mod manage;
 
-use std::{fs, path::PathBuf};
+use std::{fs, path::PathBuf, time::Duration};
 
-use kubebus_sandbox::{Sandbox, Service, eventually};
+use kubebus_sandbox::{Sandbox, Service, consistently, eventually};
 use serde_json::{Value, json};
 
 const MIRROR: &str = "/metadata/annotations/kubernetes.io~1config.mirror";
@@ -130,4 +130,18 @@ fn pod_writes(sb: &Sandbox, pods: impl Fn(&str) -> bool) -> Vec<(String, u64)> {
             && pods(&text(entry, "/objectRef/name"))
     });
     ours.map(|entry| (text(entry, "/verb"), entry["responseStatus"]["code"].as_u64().unwrap())).collect()
+}
+
+#[tokio::test]
+async fn two_publishers_of_one_directory_do_not_fight() {
+    let sb = crate::sandbox().start().await;
+    let _writer = sb.start_services(["writer"]).await;
+    let first = Directory::publish(&sb, "--node=a", &[("pod.yaml", &manifest("default", "pod"))]).await;
+    let second = sb.kubebus(["manifests", "publish", "--node=a", "--dir"]).arg(&first.path).start().await;
+    // Each refreshes the index within 3 s.
+    consistently("neither warns", Duration::from_secs(4), async || {
+        let logs = first.publisher.log() + &second.log();
+        if logs.contains("someone else wrote first") { Err(logs) } else { Ok(()) }
+    })
+    .await;
 }

@@ -15,10 +15,13 @@ pub(crate) const USER: &str = "kubebus";
 pub(crate) const POOL: &str = "faults";
 const WEBHOOKS: &str = include_str!("../../../services/pps-reconciler/webhooks.yaml");
 
-/// The NATS account, with a limit on what it stores.
-pub(crate) fn nats_account(max_file: i64) -> String {
+/// NATS's configuration: the chart's pings, and an account with a limit on what it stores.
+pub(crate) fn nats_config(max_file: i64) -> String {
+    let pings = include_str!("../../../deploy/nats.conf").lines().find(|line| line.starts_with("ping_"));
+    let pings = pings.unwrap_or_default();
     format!(
-        "accounts {{ BUS {{ jetstream {{ max_file: {max_file} }}, users: [{{user: bus, password: bus}}] }} }}\n\
+        "{pings}\n\
+         accounts {{ BUS {{ jetstream {{ max_file: {max_file} }}, users: [{{user: bus, password: bus}}] }} }}\n\
          no_auth_user: bus"
     )
 }
@@ -64,7 +67,7 @@ impl Files {
 pub(crate) async fn servers(builder: Builder) -> Sandbox {
     let builder = builder.controller_manager().scheduler().audit_log().nats_nodes(3);
     // With a watch cache, a compaction of etcd would end no watch.
-    let builder = builder.api_server_arg("--watch-cache-sizes=pods#0").nats_config(&nats_account(-1));
+    let builder = builder.api_server_arg("--watch-cache-sizes=pods#0").nats_config(&nats_config(-1));
     let sandbox = builder.start().await;
     sandbox.api().apply_yaml(&sandbox.kubebus(["crds"]).output().await.success()).await;
     let binding = json!({
@@ -124,7 +127,7 @@ impl Rig {
 async fn replica(sandbox: &Sandbox, files: &Files, service: &'static str, number: usize) -> Replica {
     let to_nats = join_all(sandbox.nats().nodes().iter().map(|node| Proxy::start(node.address()))).await;
     let (webhook, mut to_api) = (Port::reserve(), None);
-    let mut launch = command(sandbox, files, service, &webhook)
+    let mut launch = command(sandbox, files, service, number, &webhook)
         .name(format!("{service} replica {number}"))
         .nats_url(Vec::from_iter(to_nats.iter().map(Proxy::nats_url)).join(","));
     if SERVICES[..2].contains(&service) {
@@ -134,13 +137,16 @@ async fn replica(sandbox: &Sandbox, files: &Files, service: &'static str, number
     Replica { service, number, process: Mutex::new(launch.spawn()), to_nats, to_api, webhook }
 }
 
-fn command(sandbox: &Sandbox, files: &Files, service: &str, webhook: &Port) -> Launch {
+fn command(sandbox: &Sandbox, files: &Files, service: &str, number: usize, webhook: &Port) -> Launch {
     let launch = sandbox.kubebus([service]);
     match service {
         "watcher" => launch.arg("--log=info,kubebus_watcher::relay=debug"),
         "writer" => launch.arg(format!("--allow-worker=pool-{POOL}")),
         "manifests" => {
-            launch.arg("publish").arg("--node-selector=type=kwok").arg("--dir").arg(&files.manifests)
+            // A path for each, as on two hosts.
+            let own = files.manifests.with_extension(number.to_string());
+            std::os::unix::fs::symlink(&files.manifests, &own).expect("link the manifests");
+            launch.arg("publish").arg("--node-selector=type=kwok").arg("--dir").arg(own)
         }
         "pps-reconciler" => {
             let certificate = sandbox.certificate(service);

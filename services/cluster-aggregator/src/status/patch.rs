@@ -85,7 +85,7 @@ pub(super) fn build(
         }
         status.insert(name.to_owned(), block(&new));
     }
-    let mut list = cluster.conditions.clone();
+    let (mut list, changed_blocks) = (cluster.conditions.clone(), changed.len());
     derived.sort_by_key(|(name, _)| place(name));
     for (name, condition) in derived {
         let is_full = list.len() >= MAX_CONDITIONS;
@@ -103,11 +103,13 @@ pub(super) fn build(
     if changed.is_empty() {
         return (None, crowded_out);
     }
-    list.sort_by_cached_key(|entry| {
-        let name = entry["type"].as_str().unwrap_or_default();
-        (place(name), name.to_owned())
-    });
-    status.insert("conditions".to_owned(), list.into());
+    if changed.len() > changed_blocks {
+        list.sort_by_cached_key(|entry| {
+            let name = entry["type"].as_str().unwrap_or_default();
+            (place(name), name.to_owned())
+        });
+        status.insert("conditions".to_owned(), list.into());
+    }
     (Some(Patch { status: status.into(), changed }), crowded_out)
 }
 

@@ -78,7 +78,8 @@ impl Pass<'_> {
     }
 
     pub(super) fn delete(&mut self, key: &str, seen: Seen<'_>, kind: Kind, file: &str, reason: &str) {
-        if seen.mirror.deletion_grace == Some(0) {
+        // With no finalizer, the deletion was cut off between marking the pod and removing it.
+        if seen.mirror.deletion_grace == Some(0) && seen.mirror.has_finalizers {
             return self.report(kind, file, key, "the mirror pod is deleted, but a finalizer holds it");
         }
         self.report(kind, file, key, format!("the mirror pod is to be deleted: {reason}"));

@@ -191,6 +191,9 @@ fn a_mirror_being_deleted_is_finished_off_once() {
     world.pods.get_mut(KEY).unwrap()["metadata"]["deletionGracePeriodSeconds"] = 30.into();
     assert_eq!(world.work(), ["delete", "create"]);
     world.pods.get_mut(KEY).unwrap()["metadata"]["deletionGracePeriodSeconds"] = 0.into();
+    assert_eq!(world.work(), ["delete", "create"], "a deletion that was cut off");
+    let metadata = &mut world.pods.get_mut(KEY).unwrap()["metadata"];
+    (metadata["deletionGracePeriodSeconds"], metadata["finalizers"]) = (0.into(), json!(["a/b"]));
     assert_eq!(world.work(), [""; 0]);
     assert!(world.detail(Kind::Stale).contains("finalizer"));
 }

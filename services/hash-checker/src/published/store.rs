@@ -73,9 +73,14 @@ impl Store {
     async fn write_index(&self, listing: Listing, revision: Option<u64>) -> Result<u64, Error> {
         let key = format!("{}.index", self.publisher);
         let index = Index { scope: self.scope.clone(), origin: self.origin.clone(), listing };
-        match revision {
-            Some(revision) => self.bucket.update(&key, &index, revision).await,
-            None => self.bucket.put(&key, &index).await,
+        let Some(revision) = revision else { return self.bucket.put(&key, &index).await };
+        match self.bucket.update(&key, &index, revision).await {
+            // Another process on this host may publish the same directory, as during its replacement.
+            Err(Error::Conflict) => {
+                let same = self.bucket.get::<Index>(&key).await?.filter(|found| found.value == index);
+                same.map(|found| found.revision).ok_or(Error::Conflict)
+            }
+            outcome => outcome,
         }
     }
 }

@@ -14,7 +14,7 @@ use crate::{Error, job::Job};
 
 async fn reconcile(pod: Arc<Pod>, context: Arc<(Client, Job)>) -> kube::Result<Action> {
     let (client, job) = &*context;
-    if let Some(mut patch) = job.patch(pod.labels(), pod.annotations()) {
+    if let Some(mut patch) = job.patch(pod.labels().get(&job.label), pod.annotations().get(&job.annotation)) {
         patch["metadata"]["resourceVersion"] = pod.resource_version().into();
         let api = Api::<Pod>::namespaced(client.clone(), &pod.namespace().unwrap_or_default());
         api.patch(&pod.name_any(), &PatchParams::default(), &Patch::Merge(patch)).await?;

@@ -10,7 +10,7 @@ use tokio::sync::Mutex;
 use tokio::time::{Instant, sleep};
 
 use crate::check::Checker;
-use crate::rig::{Replica, Rig, nats_account};
+use crate::rig::{Replica, Rig, nats_config};
 use crate::schedule::{Fault, Server, Step, Trouble, Who};
 
 const CRD: [&str; 3] =
@@ -60,9 +60,9 @@ impl<'a> Injector<'a> {
                     .await;
             }
             Fault::FullStore => {
-                nats.reload(&nats_account(1));
+                nats.reload(&nats_config(1));
                 sleep(hold).await;
-                nats.reload(&nats_account(-1));
+                nats.reload(&nats_config(-1));
             }
             Fault::RestartApiServer => {
                 sandbox.control_plane().api_server().kill();
