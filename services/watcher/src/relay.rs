@@ -25,6 +25,8 @@ use crate::{
     wants::Wanted,
 };
 
+/// NATS stages each batch in files of its own, which costs more than storing a few messages one by one.
+const MIN_BATCH: usize = 12;
 const MAX_BATCH_BYTES: usize = 4 << 20;
 const DISCOVERY_POLL: Duration = Duration::from_secs(1);
 /// After an outage longer than this the feed is listed again, so that it is not live while far behind.
@@ -288,7 +290,8 @@ impl Relay<'_> {
             };
             bytes += change.body.len();
             batch.push(change);
-            if position == count || batch.len() == MAX_BATCH || bytes >= MAX_BATCH_BYTES {
+            if position == count || count < MIN_BATCH || batch.len() == MAX_BATCH || bytes >= MAX_BATCH_BYTES
+            {
                 CHANGES.add(batch.len() as u64, &self.labels);
                 self.publisher.publish(std::mem::take(&mut batch)).await?;
                 bytes = 0;

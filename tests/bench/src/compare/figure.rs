@@ -10,6 +10,7 @@ pub struct Samples(pub Vec<f64>);
 
 impl Samples {
     pub fn push(&mut self, value: f64) {
+        assert!(value.is_finite(), "a run measured nothing");
         self.0.push(value);
     }
 

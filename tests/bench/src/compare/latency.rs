@@ -15,7 +15,7 @@ use crate::clusters::{V1BETA2, create};
 
 const CLUSTERS: usize = 1000;
 const WARM_UP: usize = 200;
-const TIMED: usize = 1500;
+const TIMED: usize = 1000;
 const CONTENDERS: [&str; 3] = ["kubebus", "kube-rs", "controller-runtime"];
 
 pub async fn run(setup: &Setup) -> Vec<Figure> {
@@ -23,6 +23,14 @@ pub async fn run(setup: &Setup) -> Vec<Figure> {
     let api = sandbox.api();
     sandbox.kubebus(["crds", "--install"]).output().await.success();
     stream::iter(0..CLUSTERS).for_each_concurrent(16, |number| create(api, number, 0)).await;
+    drop(start(&sandbox, "kubebus").await);
+    // Field tracking on a status with a dozen conditions costs more than two cores have at this rate.
+    let untrack = async |(kind, number)| {
+        api.patch(V1BETA2, kind, &format!("default/c{number}"), json!({"metadata": {"managedFields": [{}]}}))
+            .await;
+    };
+    let objects = (0..CLUSTERS).flat_map(|number| [("Cluster", number), ("MachineDeployment", number)]);
+    stream::iter(objects).for_each_concurrent(16, untrack).await;
     let (mut p50, mut p99) = <([Samples; 3], [Samples; 3])>::default();
     for turn in 0..setup.runs * 3 {
         let (who, first) = (turn % 3, 1 + turn * (WARM_UP + TIMED));

@@ -88,6 +88,9 @@ pub async fn run(sandbox: Builder, Args { only, runs, kwok, out }: Args) -> bool
         eprintln!("error: cannot make {}: {error}", out.display());
         return false;
     }
+    if chosen.iter().any(|comparison| matches!(comparison, Comparison::Latency | Comparison::Pods)) {
+        std::sync::LazyLock::force(&stage::GO);
+    }
     let (setup, kwok) = (Setup { sandbox, runs: runs.get() }, kwok.unwrap_or_default());
     for comparison in chosen {
         eprintln!("== {comparison:?}");

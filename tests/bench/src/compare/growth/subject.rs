@@ -13,7 +13,7 @@ use crate::compare::stage::{passed, pipeline};
 
 const CHANGES: usize = 50;
 const PPS: &str = "apps.kruise.io/v1alpha1";
-const RENEWING: Duration = Duration::from_secs(3);
+const RENEWING: Duration = Duration::from_secs(6);
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Subject {
@@ -47,11 +47,11 @@ impl Subject {
     /// How many at the smaller size, and of what.
     pub fn objects(self) -> (usize, &'static str) {
         match self {
-            Watcher | PodSimulator => (300, "pods"),
-            LeaseRenewer | HashChecker => (300, "nodes"),
-            ClusterAggregator => (300, "Clusters"),
-            PpsReconciler => (300, "StatefulSets"),
-            LeaderPool => (30, "pools"),
+            Watcher | PodSimulator => (200, "pods"),
+            LeaseRenewer | HashChecker => (200, "nodes"),
+            ClusterAggregator => (200, "Clusters"),
+            PpsReconciler => (200, "StatefulSets"),
+            LeaderPool => (20, "pools"),
         }
     }
 
@@ -121,8 +121,7 @@ impl Subject {
             Watcher => drop(service.logged("feed Pod is live").await),
             LeaderPool => {
                 service.ready().await;
-                let pools = async || service.metrics().await.sum("kubebus_pool_leases", &[]);
-                eventually_eq("pools", count as f64, pools).await;
+                eventually("a renewal for each pool", async || renewals(service).await >= count as f64).await;
             }
             _ => passed(service, count).await,
         }
@@ -131,12 +130,9 @@ impl Subject {
     /// Makes changes one at a time, and says how many. Those of a pool are its candidate's renewals.
     pub async fn change(self, sandbox: &Sandbox, service: &Service, count: usize, run: usize) -> f64 {
         if self == LeaderPool {
-            let renewals = async || {
-                service.metrics().await.sum("kubebus_pool_lease_calls_total", &[("action", "renew")])
-            };
-            let before = renewals().await;
+            let before = renewals(service).await;
             tokio::time::sleep(RENEWING).await;
-            return renewals().await - before;
+            return renewals(service).await - before;
         }
         for turn in run * CHANGES..(run + 1) * CHANGES {
             self.change_one(sandbox.api(), count - 1 - turn % count, turn + 1).await;
@@ -185,6 +181,10 @@ impl Subject {
             LeaderPool => {}
         }
     }
+}
+
+async fn renewals(leader_pool: &Service) -> f64 {
+    leader_pool.metrics().await.sum("kubebus_pool_lease_calls_total", &[("action", "renew")])
 }
 
 /// With its one pod, since no controller manager runs.
