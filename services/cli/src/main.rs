@@ -32,7 +32,9 @@ fn main() -> ExitCode {
     kubebus_telemetry::install_crypto_provider();
     let command = Cli::parse().command;
     // Handing each message from thread to thread costs a service a fifth more CPU. It scales by replicas.
-    let threads = matches!(command, Command::Up(_)) || std::env::var_os("TOKIO_WORKER_THREADS").is_some();
+    // A command that prints may wait for its reader, and must answer NATS meanwhile.
+    let threads = matches!(command, Command::Up(_) | Command::Inspect(_))
+        || std::env::var_os("TOKIO_WORKER_THREADS").is_some();
     let mut runtime = if threads { Builder::new_multi_thread() } else { Builder::new_current_thread() };
     let runtime = runtime.enable_all().build().map_err(Error::from);
     runtime.and_then(|runtime| runtime.block_on(run(command))).unwrap_or_else(|error| {

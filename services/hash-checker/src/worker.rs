@@ -250,8 +250,9 @@ async fn act(cx: &Context, action: Action, objects: &Objects, memory: &mut Memor
             let pod = objects.pods.get(&pod);
             // Every deletion passes through this state, so the cache has usually just not caught up.
             if let Some(pod) = pod.filter(|pod| pod.0.as_ref().is_some_and(|it| it.deletion_grace == Some(0)))
+                && cx.send(Intent::get(pod.target())).await?.uid != pod.uid
             {
-                cx.send(Intent::get(pod.target())).await?;
+                return Err(Refusal::new(Code::Conflict, "the mirror pod has been replaced"));
             }
             pod.map(|pod| pod.delete().grace_seconds(0).because(reason))
         }

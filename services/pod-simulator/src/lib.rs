@@ -38,7 +38,8 @@ fn reconcile(
     let Some(step) = pod.next_step() else { return Ok(Plan::none()) };
 
     // Every deletion passes through this state, so the cache has usually just not caught up.
-    if step == Step::FinishRemoval && cx.fresh::<Pod>(pod.target())?.is_none() {
+    if step == Step::FinishRemoval && cx.fresh::<Pod>(pod.target())?.is_none_or(|fresh| fresh.uid != pod.uid)
+    {
         return Ok(Plan::none());
     }
 

@@ -39,7 +39,7 @@ pub(crate) struct Differ {
     bus: Bus,
     feeds: Arc<Mutex<Vec<Feed>>>,
     listed: Mutex<Option<Instant>>,
-    /// The feeds with no selector that were up to date when last asked.
+    /// The feeds with no selector that had the very version wanted when last asked.
     current: Mutex<HashSet<Feed>>,
     /// When a worker was last refused a get of a kind in a namespace.
     denials: Mutex<HashMap<(Name, String, String), Instant>>,
@@ -105,7 +105,9 @@ impl Differ {
         let (before, written) = match intent.verb {
             Verb::Create => (Some(Value::Null), writing.await),
             // The question is sent first, and the write's echo is three hops behind it.
-            _ if self.feeds_for(intent).first().is_some_and(|feed| self.current.lock().contains(feed)) => {
+            _ if !intent.dry_run
+                && self.feeds_for(intent).first().is_some_and(|feed| self.current.lock().contains(feed)) =>
+            {
                 let (found, written) = tokio::join!(biased; self.in_a_feed(caller, intent), writing);
                 (found.filter(|object| version_of(object) == intent.resource_version), written)
             }
@@ -160,10 +162,11 @@ impl Differ {
                 && object["apiVersion"] == target.api_version
                 && number(version_of(&object)) >= Some(wanted)
             {
-                let mut current = self.current.lock();
-                if feed.labels.is_empty() && feed.fields.is_empty() && current.len() < MAX_CURRENT {
-                    current.insert(feed);
-                }
+                let (mut current, whole) =
+                    (self.current.lock(), feed.labels.is_empty() && feed.fields.is_empty());
+                let reliable =
+                    whole && version_of(&object) == intent.resource_version && current.len() < MAX_CURRENT;
+                _ = if reliable { current.insert(feed) } else { current.remove(&feed) };
                 return Some(object);
             }
             self.current.lock().remove(&feed);

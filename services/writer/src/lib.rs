@@ -25,6 +25,7 @@ use kubebus_bus::{Host, Member, Role};
 pub use kubebus_kube::Error;
 use kubebus_kube::{Api, Identity};
 use kubebus_protocol::names::Name;
+use tokio::task::unconstrained;
 use tokio_util::task::TaskTracker;
 
 use crate::{
@@ -108,7 +109,11 @@ pub async fn run(host: Host, options: Options, kubernetes: kubebus_kube::Options
                 () = host.shutdown.cancelled() => break,
             };
             for _ in 0..TAKEN_AT_ONCE {
-                let Some(message) = arrived.take().or_else(|| intents.next().now_or_never()?) else { break };
+                let Some(message) =
+                    arrived.take().or_else(|| unconstrained(intents.next()).now_or_never()?)
+                else {
+                    break;
+                };
                 if let Some(surplus) = intake.push(message) {
                     door.turn_away(surplus).await;
                 }

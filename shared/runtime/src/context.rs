@@ -124,6 +124,9 @@ impl Context {
         request.claim = Some(self.claim.reference().clone());
         (request.cause, request.key) = (self.cause.clone(), self.key.to_string());
         let outcome = self.writer.deliver(&mut request).await;
+        if outcome.is_ok() {
+            tracing::debug!(key = %self.key, "sent {} of {}", request.intent.verb.as_str(), request.intent.target);
+        }
         // No cache will ever show a shadow's write.
         if outcome.is_err() || !self.writer.is_shadow() {
             let written = Written::after(&self.engine.caches(), &request.intent, &outcome);

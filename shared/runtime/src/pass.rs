@@ -233,7 +233,7 @@ async fn send(cx: &Context, plan: Plan) -> Result<(), Halt> {
     while let Some(intent) = intents.next() {
         let (verb, target) = (intent.verb, intent.target.clone());
         match cx.send(intent).await {
-            Ok(_) => tracing::debug!(key = %cx.key, "sent {} of {target}", verb.as_str()),
+            Ok(_) => {}
             Err(refusal) if verb == Verb::Event && refusal.code.is_transient() => lost_event = Some(refusal),
             Err(refusal) if verb == Verb::Event => {
                 tracing::warn!(key = %cx.key, "cannot record an Event: {refusal}")

@@ -2,6 +2,7 @@
 //
 //	go-contender clusters
 //	go-contender pods JOB
+//	go-contender pod-metadata JOB
 //
 // It prints "loaded" once its caches are.
 package main
@@ -51,9 +52,11 @@ func run(ctx context.Context, args []string) error {
 	case len(args) == 1 && args[0] == "clusters":
 		err = addClusters(ctx, mgr)
 	case len(args) == 2 && args[0] == "pods":
-		err = addPods(ctx, mgr, args[1])
+		err = addPods(ctx, mgr, args[1], wholePod)
+	case len(args) == 2 && args[0] == "pod-metadata":
+		err = addPods(ctx, mgr, args[1], podMetadata)
 	default:
-		err = errors.New("usage: go-contender clusters | pods JOB")
+		err = errors.New("usage: go-contender clusters | pods JOB | pod-metadata JOB")
 	}
 	if err != nil {
 		return err

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use futures::future::join_all;
-use kubebus_sandbox::{Api, condition, consistently, eventually};
+use kubebus_sandbox::{Api, condition, eventually};
 use serde_json::{Value, json};
 
 use super::changes::A_WHILE;
@@ -47,8 +47,13 @@ async fn play(api: &Api, number: usize, case: &Value) {
     }
     let check = async || meets(&space.cluster("c").await, &case["expect"]);
     let name = case["name"].as_str().unwrap();
-    eventually(name, check).await;
-    consistently(name, A_WHILE, check).await;
+    // The expected status can also show in passing, before the last objects have been taken in.
+    eventually(name, async || {
+        check().await?;
+        tokio::time::sleep(A_WHILE).await;
+        check().await
+    })
+    .await;
 }
 
 /// An expected null is an absent field, and a field that is not expected is not checked.

@@ -30,10 +30,12 @@ pub async fn run(setup: &Setup) -> Vec<Figure> {
 
     let note = |record: &mut Record, event: &_| record.lease(event, Instant::now());
     let leases = follow(api, "coordination.k8s.io/v1", "Lease", &record, note).await;
+    record.lock().unwrap().leased_since = Some(Instant::now());
     let before = total(cpu, &services, Some(&sandbox));
     sleep(DURATION).await;
     assert!(!nodes.is_finished() && !leases.is_finished(), "the API server ended a watch");
     let record = record.lock().unwrap();
+    assert_eq!(record.ready_and_leased().1, NODES, "some Leases were not renewed");
     let figure = |work: &str, value: f64| {
         Figure::new(format!("10,000 nodes for 5 minutes: {work}"), &Samples(vec![value]))
     };

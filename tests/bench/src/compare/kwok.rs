@@ -43,6 +43,7 @@ pub async fn run(setup: &Setup, kwok: &Path) -> Vec<Figure> {
         let record = Arc::new(Mutex::new(Record::default()));
         let note = |record: &mut Record, event: &_| record.lease(event, Instant::now());
         let watch = follow(api, "coordination.k8s.io/v1", "Lease", &record, note).await;
+        record.lock().unwrap().leased_since = Some(Instant::now());
         let read = || {
             let servers = cpu(&plane.api_server()) + cpu(&plane.etcd());
             (servers, total(cpu, &services, nats))

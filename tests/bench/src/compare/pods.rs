@@ -1,13 +1,14 @@
 //! Pod controllers, each of which copies one label to an annotation.
 
 use std::ops::Range;
+use std::time::Duration;
 
 use futures::future::join_all;
 use futures::{StreamExt, stream};
 use http::Method;
 use kubebus_sandbox::{Api, Sandbox, Service, eventually_eq};
 use serde_json::{Value, json};
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep};
 
 use super::figure::{Figure, Samples, Target};
 use super::stage::{GO, RUST, Setup, at_100_a_second, cpu, loaded, megabytes, passed, pipeline, total};
@@ -15,14 +16,19 @@ use super::stage::{GO, RUST, Setup, at_100_a_second, cpu, loaded, megabytes, pas
 const PODS: usize = 20_000;
 const COLD_START_PODS: usize = 50_000;
 const JOBS: usize = 5;
-const CHANGES: usize = 1500;
+const CHANGES: usize = 1000;
 /// One change in this many needs a controller's answer.
 const ASK_EVERY: usize = 20;
+/// The CPU seconds in half a second below which controllers have finished their first passes.
+const IDLE: f64 = 0.05;
+const METADATA_ONLY: &str = "the same, metadata only";
 
 #[derive(Clone, Copy, PartialEq)]
 enum Contender {
     Kubebus,
     Go,
+    /// controller-runtime with a cache of metadata alone, which is all that this job reads.
+    GoMetadata,
     KubeRs,
 }
 
@@ -31,6 +37,7 @@ impl Contender {
         let (program, command) = match self {
             Self::Kubebus => (&*RUST, "worker-pods"),
             Self::Go => (&*GO, "pods"),
+            Self::GoMetadata => (&*GO, "pod-metadata"),
             Self::KubeRs => (&*RUST, "direct-pods"),
         };
         sandbox.command(program, [command, &format!("bench-{job}")]).spawn()
@@ -53,18 +60,24 @@ pub async fn run(setup: &Setup) -> Vec<Figure> {
 }
 
 async fn five_controllers(sandbox: &Sandbox, runs: usize) -> Vec<Figure> {
-    let [mut memory, mut churning, mut added, mut own, mut restarting] = <[[Samples; 2]; 5]>::default();
+    let [mut memory, mut churning, mut added, mut own, mut restarting] = <[[Samples; 3]; 5]>::default();
     for run in 0..runs {
-        let alone = server_cpu(sandbox, churn(sandbox.api(), run * 3, false)).await.0;
-        for (who, contender) in [Contender::Kubebus, Contender::Go].into_iter().enumerate() {
+        let alone = server_cpu(sandbox, churn(sandbox.api(), run * 4, false)).await.0;
+        for (who, contender) in
+            [Contender::Kubebus, Contender::Go, Contender::GoMetadata].into_iter().enumerate()
+        {
             let nats = (contender == Contender::Kubebus).then_some(sandbox);
             let shared = if nats.is_some() { pipeline(sandbox).await } else { Vec::new() };
             let controllers = contender.start(sandbox, JOBS).await;
             join_all(controllers.iter().filter(|_| nats.is_some()).map(|worker| passed(worker, PODS))).await;
             let read = |what| total(what, &shared, nats) + total(what, &controllers, None);
+            let mut last = 0.0;
+            while std::mem::replace(&mut last, read(cpu)) + IDLE < last {
+                sleep(Duration::from_millis(500)).await;
+            }
             let measured = async {
                 let before = read(cpu);
-                churn(sandbox.api(), run * 3 + 1 + who, true).await;
+                churn(sandbox.api(), run * 4 + 1 + who, true).await;
                 read(cpu) - before
             };
             let (server, used) = server_cpu(sandbox, measured).await;
@@ -76,37 +89,45 @@ async fn five_controllers(sandbox: &Sandbox, runs: usize) -> Vec<Figure> {
             restarting[who].push(server_cpu(sandbox, contender.start(sandbox, JOBS)).await.0);
         }
     }
-    let figure = |work: &str, [ours, theirs]: &[Samples; 2]| {
-        Figure::new(format!("Five pod controllers: {work}"), ours).beside("controller-runtime", theirs)
-    };
-    vec![
-        figure("memory, MB", &memory).target(Target::AtMost(0.25)),
-        figure("API server CPU for a change, ms", &churning).target(Target::AtMost(0.5)),
-        figure("the part of that which they add, ms", &added),
-        figure("own CPU for a change, ms", &own),
-        figure("API server CPU to restart all, s", &restarting).target(Target::AtMost(0.1)),
-    ]
+    let works = [
+        ("memory, MB", memory, Some(0.25)),
+        ("API server CPU for a change, ms", churning, Some(0.5)),
+        ("the part of that which they add, ms", added, None),
+        ("own CPU for a change, ms", own, None),
+        ("API server CPU to restart all, s", restarting, Some(0.1)),
+    ];
+    let figures = works.map(|(work, [ours, whole, metadata], limit)| {
+        let figure = || Figure::new(format!("Five pod controllers: {work}"), &ours);
+        [
+            Figure { target: limit.map(Target::AtMost), ..figure().beside("controller-runtime", &whole) },
+            figure().beside(METADATA_ONLY, &metadata),
+        ]
+    });
+    figures.into_iter().flatten().collect()
 }
 
 async fn cold_starts(sandbox: &Sandbox, runs: usize) -> Vec<Figure> {
     let (_pipeline, began) = (pipeline(sandbox).await, Instant::now());
     drop(Contender::Kubebus.start(sandbox, 1).await);
     let first = Samples(vec![began.elapsed().as_secs_f64()]);
-    let mut times = <[Samples; 3]>::default();
-    for contender in [Contender::Kubebus, Contender::Go, Contender::KubeRs].repeat(runs) {
+    let mut times = <[Samples; 4]>::default();
+    for contender in
+        [Contender::Kubebus, Contender::Go, Contender::GoMetadata, Contender::KubeRs].repeat(runs)
+    {
         let timed = async {
             let began = Instant::now();
             (contender.start(sandbox, 1).await, began.elapsed())
         };
         times[contender as usize].push(server_cpu(sandbox, timed).await.1.1.as_secs_f64());
     }
-    let figure = |name, theirs| {
-        Figure::new("Cold start over 50,000 pods, s", &times[0])
-            .beside(name, theirs)
-            .target(Target::AtMost(0.2))
-    };
-    let empty = Figure::new("The same on an empty bus, s", &first);
-    vec![figure("controller-runtime", &times[1]), figure("kube-rs", &times[2]), empty]
+    let figure =
+        |name, who: usize| Figure::new("Cold start over 50,000 pods, s", &times[0]).beside(name, &times[who]);
+    vec![
+        figure("controller-runtime", 1).target(Target::AtMost(0.2)),
+        figure(METADATA_ONLY, 2),
+        figure("kube-rs", 3).target(Target::AtMost(0.2)),
+        Figure::new("The same on an empty bus, s", &first),
+    ]
 }
 
 /// The API server's CPU seconds during `work`. It collects its garbage first: one collection costs as much

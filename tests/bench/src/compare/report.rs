@@ -23,7 +23,8 @@ pub fn markdown(figures: &[Figure]) -> String {
     let rows: String = figures.iter().map(row).collect();
     format!(
         "Medians of the runs, with the least and the most, on {cores} cores of {model}. One replica of each service, and\n\
-         one NATS server with file storage and its default sync interval of 2 minutes. NATS counts as kubebus.\n\n\
+         one NATS server with file storage and its default sync interval of 2 minutes. NATS counts as kubebus,\n\
+         except in rows that name one service.\n\n\
          | Work | kubebus | Beside | Theirs | Ratio | Target |\n|---|---|---|---|---|---|\n{rows}"
     )
 }

@@ -25,6 +25,7 @@ pub async fn run(setup: &Setup) -> Vec<Figure> {
         let before = (renewals(sandbox.api()).await, Instant::now(), used());
         sleep(WINDOW).await;
         let count = renewals(sandbox.api()).await - before.0;
+        assert!(services.iter().all(|service| service.is_running()), "a contender ended");
         rates[who].push(count / before.1.elapsed().as_secs_f64());
         costs[who].push((used() - before.2) * 1e6 / count);
     }

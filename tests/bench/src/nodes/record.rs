@@ -19,6 +19,8 @@ pub struct Record {
     lapsed: BTreeSet<String>,
     leases: HashMap<String, Lease>,
     renewals: usize,
+    /// Set if every Lease existed by then, so that the wait for its first renewal counts.
+    pub leased_since: Option<Instant>,
 }
 
 impl Record {
@@ -39,7 +41,8 @@ impl Record {
         if object["metadata"]["namespace"] != "kube-node-lease" {
             return;
         }
-        let first = || Lease { renew_time: renew_time.into(), seen, longest_gap: Duration::ZERO };
+        let longest_gap = self.leased_since.map_or(Duration::ZERO, |since| seen - since);
+        let first = || Lease { renew_time: renew_time.into(), seen, longest_gap };
         let lease = self.leases.entry(name(event)).or_insert_with(first);
         // The server writes every time in UTC with six digits of fraction, so text order is time order.
         if *renew_time > *lease.renew_time {
