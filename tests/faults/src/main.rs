@@ -27,6 +27,9 @@ struct Args {
     /// Use only faults whose description contains this, such as `Wipe` or `Pause(One("writer"`.
     #[arg(long, value_name = "TEXT")]
     only: Option<String>,
+    /// Let no faults overlap, so that each kind's recovery is timed. The first 29 hold every kind.
+    #[arg(long)]
+    alone: bool,
     /// Leave out the outage of 65 s that ends each run.
     #[arg(long)]
     no_long_outage: bool,
@@ -50,6 +53,11 @@ impl Args {
                 step.to_string().contains(&only) && !(soak.is_some() && step.fault.restarts_a_service())
             });
             (!round.steps.is_empty()).then_some(round)
+        });
+        let alone = self.alone;
+        let rounds = rounds.flat_map(move |round| {
+            let parts = round.steps.chunks(if alone { 1 } else { usize::MAX });
+            Vec::from_iter(parts.map(|steps| Round { steps: steps.into(), ..round }))
         });
         let Some(soak) = soak else {
             let long = (!self.no_long_outage).then(|| schedule::long_outage(seed));

@@ -13,7 +13,7 @@ use crate::check::{Checker, storms, unprompted};
 use crate::inject::Injector;
 use crate::memory::Growth;
 use crate::rig::{self, Files, Rig};
-use crate::schedule::{Fault, Round, Step};
+use crate::schedule::{Fault, Round, SAFE_OUTAGE, Step};
 use crate::timeline::Timeline;
 use crate::workload::Workload;
 
@@ -138,7 +138,17 @@ impl Runner<'_> {
     async fn step(&self, step: Step) -> Instant {
         sleep(step.after).await;
         self.timeline.note(step);
-        let ended = self.injector.inject(step).await;
+        let mut injecting = std::pin::pin!(self.injector.inject(step));
+        let ended = match tokio::time::timeout(SAFE_OUTAGE, &mut injecting).await {
+            Ok(ended) => ended,
+            Err(_) => {
+                if step.fault == Fault::RestartApiServer {
+                    self.timeline.note("the API server is so slow to start that nodes may go NotReady");
+                    self.checker.allow_lapses(true);
+                }
+                injecting.await
+            }
+        };
         self.timeline.note(format_args!("end of {:?}", step.fault));
         ended
     }
