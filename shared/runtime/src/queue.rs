@@ -1,7 +1,7 @@
 //! The key queue: de-duplicated, one pass at a time for each key, with timers.
 
 use std::{
-    collections::{BTreeSet, HashMap, VecDeque},
+    collections::{BTreeMap, BTreeSet, HashMap},
     sync::Arc,
 };
 
@@ -31,34 +31,71 @@ impl Trigger {
     }
 }
 
+/// The line of the keys whose timer fired.
+const DUE: usize = 0;
+/// The line of the others.
+const TRIGGERED: usize = 1;
+
+#[derive(Clone, Copy, Default)]
+enum State {
+    #[default]
+    Idle,
+    Waiting {
+        line: usize,
+        ticket: u64,
+    },
+    Running {
+        line: usize,
+    },
+}
+
 #[derive(Default)]
 struct Entry {
     /// Not empty if the key must run (again).
     triggers: Vec<Arc<Trigger>>,
-    running: bool,
+    state: State,
     timer: Option<Instant>,
+}
+
+#[derive(Default)]
+struct Line {
+    waiting: BTreeMap<u64, Key>,
+    tickets: u64,
+    running: usize,
 }
 
 /// Holds at most one entry for each key, so it is bounded by the number of keys.
 #[derive(Default)]
 pub(crate) struct Queue {
     entries: HashMap<Key, Entry>,
-    /// Keys whose timer fired, and the others. They take turns, so that a burst of new objects cannot
-    /// hold up heartbeats, nor heartbeats the burst.
-    lines: [VecDeque<Key>; 2],
-    turn: usize,
+    /// The lines share the passes that run at once, so that a burst of new objects cannot hold up
+    /// heartbeats, nor heartbeats the burst. Equal turns would favour the line with the slower passes.
+    lines: [Line; 2],
+    last_served: usize,
     timers: BTreeSet<(Instant, Key)>,
+}
+
+impl Line {
+    fn join(&mut self, key: Key) -> u64 {
+        self.tickets += 1;
+        self.waiting.insert(self.tickets, key);
+        self.tickets
+    }
 }
 
 impl Queue {
     pub fn push(&mut self, key: Key, trigger: Arc<Trigger>) {
-        self.enter(key, trigger, 1);
+        self.enter(key, trigger, TRIGGERED);
     }
 
     fn enter(&mut self, key: Key, trigger: Arc<Trigger>, line: usize) {
         let entry = self.entries.entry(key.clone()).or_default();
-        if entry.triggers.is_empty() && !entry.running {
-            self.lines[line].push_back(key);
+        if let (DUE, State::Waiting { line: TRIGGERED, ticket }) = (line, entry.state) {
+            self.lines[TRIGGERED].waiting.remove(&ticket);
+            entry.state = State::Idle;
+        }
+        if let State::Idle = entry.state {
+            entry.state = State::Waiting { line, ticket: self.lines[line].join(key) };
         }
         if entry.triggers.len() < MAX_TRIGGERS
             && !entry.triggers.iter().any(|known| Arc::ptr_eq(known, &trigger))
@@ -71,12 +108,14 @@ impl Queue {
     pub fn pop(&mut self, now: Instant) -> Option<(Key, Vec<Arc<Trigger>>)> {
         while self.next_timer().is_some_and(|due| due <= now) {
             let (_, key) = self.timers.pop_first()?;
-            self.enter(key, Trigger::plain("timer"), 0);
+            self.enter(key, Trigger::plain("timer"), DUE);
         }
-        self.turn = 1 - self.turn;
-        let key = self.lines[self.turn].pop_front().or_else(|| self.lines[1 - self.turn].pop_front())?;
+        let ready = [DUE, TRIGGERED].into_iter().filter(|line| !self.lines[*line].waiting.is_empty());
+        let line = ready.min_by_key(|line| (self.lines[*line].running, *line == self.last_served))?;
+        let (_, key) = self.lines[line].waiting.pop_first()?;
         let entry = self.entries.get_mut(&key)?;
-        entry.running = true;
+        (entry.state, self.last_served) = (State::Running { line }, line);
+        self.lines[line].running += 1;
         if let Some(due) = entry.timer.take() {
             self.timers.remove(&(due, key.clone()));
         }
@@ -85,12 +124,15 @@ impl Queue {
 
     pub fn finish(&mut self, key: &Key, timer: Option<Instant>) {
         let Some(entry) = self.entries.get_mut(key) else { return };
-        entry.running = false;
+        let State::Running { line } = entry.state else { return };
+        self.lines[line].running -= 1;
+        // It holds for a key that must run again too, which may have a long wait in its line.
+        entry.timer = timer;
+        self.timers.extend(timer.map(|due| (due, key.clone())));
         if !entry.triggers.is_empty() {
-            self.lines[1].push_back(key.clone());
-        } else if let Some(due) = timer {
-            entry.timer = timer;
-            self.timers.insert((due, key.clone()));
+            entry.state = State::Waiting { line: TRIGGERED, ticket: self.lines[TRIGGERED].join(key.clone()) };
+        } else if timer.is_some() {
+            entry.state = State::Idle;
         } else {
             self.entries.remove(key);
         }
@@ -101,17 +143,17 @@ impl Queue {
         self.entries.retain(|key, entry| {
             if !keep(key) {
                 entry.triggers.clear();
-                return entry.running;
+                return matches!(entry.state, State::Running { .. });
             }
             true
         });
-        self.lines.iter_mut().for_each(|line| line.retain(|key| self.entries.contains_key(key)));
+        self.lines.iter_mut().for_each(|line| line.waiting.retain(|_, key| self.entries.contains_key(key)));
         self.timers.retain(|(_, key)| self.entries.contains_key(key));
     }
 
     /// Whether a key is running or must run. A timer does not count.
     pub fn is_busy(&self, key: &Key) -> bool {
-        self.entries.get(key).is_some_and(|entry| entry.running || !entry.triggers.is_empty())
+        self.entries.get(key).is_some_and(|entry| !matches!(entry.state, State::Idle))
     }
 
     pub fn next_timer(&self) -> Option<Instant> {
@@ -119,7 +161,7 @@ impl Queue {
     }
 
     pub fn waiting(&self) -> usize {
-        self.lines.iter().map(VecDeque::len).sum()
+        self.lines.iter().map(|line| line.waiting.len()).sum()
     }
 }
 
@@ -161,13 +203,40 @@ mod tests {
     }
 
     #[test]
-    fn a_due_timer_does_not_wait_behind_a_burst() {
+    fn a_due_timer_does_not_wait_behind_a_burst_even_if_its_key_was_triggered_meanwhile() {
+        for (during_its_pass, afterwards) in [(false, false), (true, false), (false, true)] {
+            let (mut queue, key, now) = (Queue::default(), Key::from("lease"), Instant::now());
+            queue.push(key.clone(), Trigger::plain("x"));
+            queue.pop(now).unwrap();
+            (0..100).for_each(|n| queue.push(n.to_string().into(), Trigger::plain("x")));
+            if during_its_pass {
+                queue.push(key.clone(), Trigger::plain("x"));
+            }
+            queue.finish(&key, Some(now + SECOND));
+            if afterwards {
+                queue.push(key.clone(), Trigger::plain("x"));
+            }
+            assert_eq!(pop(&mut queue, now).unwrap(), "0");
+            assert_eq!(pop(&mut queue, now + SECOND).unwrap(), "lease");
+            assert_eq!(queue.waiting(), 99);
+        }
+    }
+
+    #[test]
+    fn slow_passes_of_one_line_leave_half_of_the_room_to_the_other() {
         let (mut queue, now) = (Queue::default(), Instant::now());
-        queue.push("lease".into(), Trigger::plain("x"));
-        queue.pop(now).unwrap();
-        queue.finish(&"lease".into(), Some(now));
+        let timed = Vec::from_iter((0..2).map(|n| Key::from(format!("timed-{n}"))));
+        for key in &timed {
+            queue.push(key.clone(), Trigger::plain("x"));
+            queue.pop(now).unwrap();
+        }
+        timed.iter().for_each(|key| queue.finish(key, Some(now)));
         (0..100).for_each(|n| queue.push(n.to_string().into(), Trigger::plain("x")));
-        assert!([pop(&mut queue, now), pop(&mut queue, now)].contains(&Some("lease".into())));
+        (0..4).for_each(|_| drop(queue.pop(now)));
+        for key in timed.iter().cycle().take(10) {
+            queue.finish(key, Some(now));
+            assert_eq!(queue.pop(now).unwrap().0, *key);
+        }
     }
 
     proptest! {
@@ -208,6 +277,7 @@ mod tests {
                 queue.finish(&key, None);
             }
             prop_assert!(owed.is_empty() && queue.entries.is_empty());
+            prop_assert!(queue.lines.iter().all(|line| line.running == 0));
         }
     }
 }
