@@ -17,10 +17,16 @@ const NODES: usize = 5000;
 const WINDOW: Duration = Duration::from_secs(30);
 const LEASES: &str = "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases";
 
-/// As many lease workers as lease-renewer has. kwok needs a stage, and this one has no work on a Ready node.
+/// As many lease workers as lease-renewer has. The other options are kwok's defaults, which it does not apply
+/// to a file. It needs a stage, and this one has no work on a Ready node.
 const CONFIG: &str = r#"apiVersion: config.kwok.x-k8s.io/v1alpha1
 kind: KwokConfiguration
-options: {nodeLeaseParallelism: 48}
+options:
+  nodeLeaseParallelism: 48
+  nodePlayStageParallelism: 4
+  podPlayStageParallelism: 4
+  podsOnNodeSyncParallelism: 1
+  enablePodsOnNodeSyncListPager: true
 ---
 apiVersion: kwok.x-k8s.io/v1alpha1
 kind: Stage
@@ -99,6 +105,7 @@ async fn start(sandbox: &Sandbox, kwok: Option<&Path>) -> Vec<Service> {
     };
     let api = sandbox.api();
     eventually_eq("Leases beyond the first", Some(NODES as u64 - 1), async || {
+        assert!(services.iter().all(|service| service.is_running()), "a contender ended");
         api.request(Method::GET, &format!("{LEASES}?limit=1"), None).await.ok()?["metadata"]["remainingItemCount"].as_u64()
     })
     .await;
