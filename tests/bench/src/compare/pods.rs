@@ -148,7 +148,8 @@ async fn server_cpu<T>(sandbox: &Sandbox, work: impl Future<Output = T>) -> (f64
 async fn churn(api: &Api, turn: usize, asking: bool) {
     let numbers = turn * CHANGES..(turn + 1) * CHANGES;
     let key = |number| format!("default/pod-{}", number % PODS);
-    let job = |number: usize| (asking && number.is_multiple_of(ASK_EVERY)).then(|| number / ASK_EVERY % JOBS);
+    let job =
+        |number: usize| (asking && number.is_multiple_of(ASK_EVERY)).then_some(number / ASK_EVERY % JOBS);
     at_100_a_second(numbers.clone(), async |number| {
         let label = job(number).map_or("churn".into(), |job| format!("ask/bench-{job}"));
         api.patch("v1", "Pod", &key(number), json!({"metadata": {"labels": {label: number.to_string()}}}))
