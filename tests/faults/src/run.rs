@@ -127,6 +127,9 @@ impl Runner<'_> {
         }
         self.rest(async || sleep(REST).await).await?;
         let lapses = self.checker.allow_lapses(false);
+        if lapses > 0 {
+            self.timeline.note(format_args!("{lapses} nodes went NotReady"));
+        }
         if (round.is_long() && lapses == 0) || traces_before.is_some_and(|before| traces() == Some(before)) {
             return Err(vec!["the fault had no effect, so it proves nothing".into()]);
         }

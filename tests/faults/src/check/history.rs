@@ -1,7 +1,9 @@
 //! What no change of an object may do.
 
 use std::collections::HashMap;
+use std::time::{Duration, Instant};
 
+use jiff::Timestamp;
 use kubebus_sandbox::is_ready;
 use serde_json::Value;
 
@@ -9,9 +11,16 @@ use super::model::{image, term};
 use crate::kinds::{Kind, name, number, text};
 use crate::workload::{Wishes, ZONE};
 
+/// A node whose Lease is not renewed for this long goes NotReady.
+const GRACE: Duration = Duration::from_secs(50);
+/// How long the controller manager's watches may back off once the API server is back.
+const BACKOFF: Duration = Duration::from_secs(60);
+
 #[derive(Default)]
 pub(super) struct History {
     pub lapses_allowed: bool,
+    /// For a while after this the controller manager may judge by a stale cache, and only the Leases count.
+    pub api_server_started: Option<Instant>,
     pub lapses: usize,
     /// The zone first recorded for each pod's name.
     zones: HashMap<String, String>,
@@ -48,14 +57,19 @@ impl History {
                 let [was, is] = [old, new].map(|lease| text(&lease["spec"]["renewTime"]));
                 // The server writes every time in one form, so text order is time order.
                 let earlier = term(old) == 0 && is < was;
+                let gap = Option::zip(was.parse::<Timestamp>().ok(), is.parse::<Timestamp>().ok())
+                    .map_or(Duration::ZERO, |(was, is)| is.duration_since(was).unsigned_abs());
+                let late = name(old).starts_with("node-") && gap >= GRACE && !self.lapses_allowed;
                 vec![
                     fell("its term", &term),
+                    late.then(|| format!("was not renewed for {gap:.0?} in a short outage")),
                     earlier.then(|| format!("its renewal went back from {was} to {is}")),
                 ]
             }
             Kind::Node if is_ready(old) && !is_ready(new) => {
                 self.lapses += 1;
-                vec![(!self.lapses_allowed).then(|| "went NotReady in a short outage".into())]
+                let stale = self.api_server_started.is_some_and(|started| started.elapsed() < BACKOFF);
+                vec![(!self.lapses_allowed && !stale).then(|| "went NotReady in a short outage".into())]
             }
             Kind::PersistentPodState => {
                 let records = old["status"]["podStates"].as_object().into_iter().flatten();
@@ -143,6 +157,18 @@ mod tests {
         assert_eq!(judge(Kind::PersistentPodState, state("a"), Some(state("a"))), "");
         assert_eq!(judge(Kind::PersistentPodState, state("a"), Some(state("b"))), "p left zone a");
         assert_eq!(judge(Kind::PersistentPodState, state("a"), Some(json!({}))), "lost the record of p");
+    }
+
+    #[test]
+    fn just_after_a_restart_of_the_api_server_a_node_is_judged_by_its_lease() {
+        let mut history = History { api_server_started: Some(Instant::now()), ..History::default() };
+        let wishes = Wishes { doomed: Default::default(), manifest: 0, applied: 0 };
+        let mut judge = |kind, old, new| history.judge(kind, Some(&old), Some(&new), &wishes).join("; ");
+        let ready = json!({"status": {"conditions": [{"type": "Ready", "status": "True"}]}});
+        assert_eq!(judge(Kind::Node, ready, json!({})), "");
+        let lease = |second: u8| json!({"metadata": {"name": "node-0"}, "spec": {"renewTime": format!("2027-01-01T00:00:{second:02}.000000Z")}});
+        assert_eq!(judge(Kind::Lease, lease(0), lease(49)), "");
+        assert_eq!(judge(Kind::Lease, lease(0), lease(50)), "was not renewed for 50s in a short outage");
     }
 
     #[test]

@@ -137,6 +137,11 @@ impl Checker {
         self.now(|state| state.world.term())
     }
 
+    /// Notes that the API server has just started.
+    pub fn api_server_started(&self) {
+        self.now(|state| state.history.api_server_started = Some(std::time::Instant::now()));
+    }
+
     /// Lets nodes go NotReady, or forbids it again. Gives how many have since the last call.
     pub fn allow_lapses(&self, allowed: bool) -> usize {
         self.now(|state| {

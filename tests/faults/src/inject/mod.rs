@@ -69,6 +69,7 @@ impl<'a> Injector<'a> {
                 // Its start takes some seconds of the outage.
                 sleep(hold.saturating_sub(Duration::from_secs(10))).await;
                 sandbox.control_plane().start_api_server().await;
+                self.checker.api_server_started();
             }
             Fault::Compaction => {
                 let compact = async {
