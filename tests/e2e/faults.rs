@@ -12,7 +12,7 @@ async fn passes(seed: u64, rounds: impl IntoIterator<Item = Round>) {
 /// One run after the other, since each keeps a core busy.
 #[tokio::test(flavor = "multi_thread")]
 async fn the_promises_hold_under_faults() {
-    // Each of these trips the checker if a safeguard is taken out: see `tests/faults/mutants`.
+    // The first two kinds are those with which `tests/faults/mutants` trips the checker.
     let chosen = [
         (Fault::Pause(Who::One("writer", 0)), 12),
         (Fault::Restore, 0),
