@@ -59,7 +59,8 @@ impl History {
                 let earlier = term(old) == 0 && is < was;
                 let gap = Option::zip(was.parse::<Timestamp>().ok(), is.parse::<Timestamp>().ok())
                     .map_or(Duration::ZERO, |(was, is)| is.duration_since(was).unsigned_abs());
-                let late = name(old).starts_with("node-") && gap >= GRACE && !self.lapses_allowed;
+                let late =
+                    old["metadata"]["namespace"] == "kube-node-lease" && gap >= GRACE && !self.lapses_allowed;
                 vec![
                     fell("its term", &term),
                     late.then(|| format!("was not renewed for {gap:.0?} in a short outage")),
@@ -68,7 +69,9 @@ impl History {
             }
             Kind::Node if is_ready(old) && !is_ready(new) => {
                 self.lapses += 1;
-                let stale = self.api_server_started.is_some_and(|started| started.elapsed() < BACKOFF);
+                let mut conditions = new["status"]["conditions"].as_array().into_iter().flatten();
+                let stale = self.api_server_started.is_some_and(|started| started.elapsed() < BACKOFF)
+                    && conditions.any(|it| it["type"] == "Ready" && it["reason"] == "NodeStatusUnknown");
                 vec![(!self.lapses_allowed && !stale).then(|| "went NotReady in a short outage".into())]
             }
             Kind::PersistentPodState => {
@@ -165,8 +168,10 @@ mod tests {
         let wishes = Wishes { doomed: Default::default(), manifest: 0, applied: 0 };
         let mut judge = |kind, old, new| history.judge(kind, Some(&old), Some(&new), &wishes).join("; ");
         let ready = json!({"status": {"conditions": [{"type": "Ready", "status": "True"}]}});
-        assert_eq!(judge(Kind::Node, ready, json!({})), "");
-        let lease = |second: u8| json!({"metadata": {"name": "node-0"}, "spec": {"renewTime": format!("2027-01-01T00:00:{second:02}.000000Z")}});
+        let unknown = json!({"type": "Ready", "status": "Unknown", "reason": "NodeStatusUnknown"});
+        assert_eq!(judge(Kind::Node, ready.clone(), json!({"status": {"conditions": [unknown]}})), "");
+        assert_eq!(judge(Kind::Node, ready, json!({})), "went NotReady in a short outage");
+        let lease = |second: u8| json!({"metadata": {"namespace": "kube-node-lease"}, "spec": {"renewTime": format!("2027-01-01T00:00:{second:02}.000000Z")}});
         assert_eq!(judge(Kind::Lease, lease(0), lease(49)), "");
         assert_eq!(judge(Kind::Lease, lease(0), lease(50)), "was not renewed for 50s in a short outage");
     }
