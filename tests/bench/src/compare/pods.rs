@@ -71,9 +71,10 @@ async fn five_controllers(sandbox: &Sandbox, runs: usize) -> Vec<Figure> {
             let controllers = contender.start(sandbox, JOBS).await;
             join_all(controllers.iter().filter(|_| nats.is_some()).map(|worker| passed(worker, PODS))).await;
             let read = |what| total(what, &shared, nats) + total(what, &controllers, None);
-            let mut last = 0.0;
-            while std::mem::replace(&mut last, read(cpu)) + IDLE < last {
+            let (mut earlier, mut now) = (0.0, read(cpu));
+            while earlier + IDLE < now {
                 sleep(Duration::from_millis(500)).await;
+                (earlier, now) = (now, read(cpu));
             }
             let measured = async {
                 let before = read(cpu);

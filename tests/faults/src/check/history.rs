@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
-use kubebus_sandbox::is_ready;
+use kubebus_sandbox::{condition, is_ready};
 use serde_json::Value;
 
 use super::model::{image, term};
@@ -69,9 +69,8 @@ impl History {
             }
             Kind::Node if is_ready(old) && !is_ready(new) => {
                 self.lapses += 1;
-                let mut conditions = new["status"]["conditions"].as_array().into_iter().flatten();
                 let stale = self.api_server_started.is_some_and(|started| started.elapsed() < BACKOFF)
-                    && conditions.any(|it| it["type"] == "Ready" && it["reason"] == "NodeStatusUnknown");
+                    && condition(new, "Ready")["reason"] == "NodeStatusUnknown";
                 vec![(!self.lapses_allowed && !stale).then(|| "went NotReady in a short outage".into())]
             }
             Kind::PersistentPodState => {
