@@ -1,12 +1,20 @@
 //! A JetStream KV bucket with MessagePack values.
 
-use std::time::Duration;
+use std::{fmt::Display, time::Duration};
 
-use kubebus_protocol::{codec, guard::SHADOW_SECTION, names::Name, reply::Done};
+use async_nats::{
+    header::{NATS_EXPECTED_LAST_SUBJECT_SEQUENCE, NATS_MESSAGE_TTL},
+    jetstream::stream::{Config, DiscardPolicy},
+};
+use kubebus_protocol::{
+    codec,
+    guard::SHADOW_SECTION,
+    names::Name,
+    reply::{Code, Done, Refusal},
+};
 use serde::{Serialize, de::DeserializeOwned};
-use serde_json::json;
 
-use crate::{Bus, Delivery, Error, Role, Tail, connection::protocol_headers, stream::TIMEOUT};
+use crate::{Bus, Delivery, Error, Replay, Role, jetstream::TIMEOUT, protocol_headers};
 
 /// A value and the revision that stored it.
 #[derive(Clone, Debug)]
@@ -49,12 +57,13 @@ impl Bucket {
     /// The keys under `<section>.` in the bucket of `owner`, as a bucket of their own. NATS permissions
     /// can open a section to others, and keep the rest closed.
     pub fn section(bus: &Bus, owner: &str, section: &str) -> Result<Self, Error> {
-        let whole = Self::of(bus, &owner.parse().map_err(|error| Error::Config(format!("{error}")))?);
+        let whole = Self::of(bus, &owner.parse()?);
         Ok(Self { prefix: format!("{}{section}.", whole.prefix), section_of: Some(owner.into()), ..whole })
     }
 
     fn named(bus: &Bus, name: &str) -> Self {
-        let (stream, prefix) = (format!("KV_{name}"), format!("$KV.{name}."));
+        let stream = format!("KV_{name}");
+        let prefix = format!("$KV.{name}.");
         Self { bus: bus.clone(), stream, prefix, timeout: TIMEOUT, expiry: None, section_of: None }
     }
 
@@ -71,16 +80,22 @@ impl Bucket {
     /// Makes the bucket exist. A worker asks the writer, and so can have only its own made.
     pub async fn ensure(&self) -> Result<(), Error> {
         if let Some(owner) = &self.section_of {
-            return Err(Error::Client(format!("{owner} has no bucket yet; start `kubebus {owner}`")));
+            let why = format!("{owner} has no bucket yet; start `kubebus {owner}`");
+            return Err(Refusal::new(Code::Unavailable, why).into());
         }
         if self.bus.role() == Role::Core {
-            let settings = json!({"max_msgs_per_subject": 1, "discard": "new", "allow_msg_ttl": true});
-            return self.bus.ensure_stream(&self.stream, &format!("{}>", self.prefix), settings).await;
+            let config = Config {
+                max_messages_per_subject: 1,
+                discard: DiscardPolicy::New,
+                allow_message_ttl: true,
+                ..self.bus.stream_config(&self.stream, &format!("{}>", self.prefix))
+            };
+            return self.bus.create_stream(&config).await;
         }
         let subject = self.bus.subjects().enrol(self.bus.identity());
         match self.bus.request::<Done>(subject, &Done::default(), None, TIMEOUT).await {
             Err(Error::NoResponders(_)) => {
-                Err(Error::Client("no writer is running; start `kubebus writer`".into()))
+                Err(Refusal::new(Code::Unavailable, "no writer is running; start `kubebus writer`").into())
             }
             answer => answer.map(drop),
         }
@@ -99,31 +114,35 @@ impl Bucket {
     async fn write(&self, key: &str, value: &impl Serialize, expected: Option<u64>) -> Result<u64, Error> {
         let mut headers = protocol_headers(None);
         if let Some(revision) = expected {
-            headers.insert("Nats-Expected-Last-Subject-Sequence", revision.to_string());
+            headers.insert(NATS_EXPECTED_LAST_SUBJECT_SEQUENCE, revision.to_string());
         }
         if let Some(expiry) = self.expiry {
-            headers.insert("Nats-TTL", format!("{}s", expiry.as_secs().max(1)));
+            headers.insert(NATS_MESSAGE_TTL, format!("{}s", expiry.as_secs().max(1)));
         }
         self.bus
             .store(format!("{}{key}", self.prefix), headers, codec::encode(value)?.into(), self.timeout)
             .await
     }
 
-    /// Reads a key. The answer may be stale, so only a compare-and-set proves it.
+    /// Reads a key. The answer may be stale; a compare-and-set on its revision succeeds only if it is not.
     pub async fn get<T: DeserializeOwned>(&self, key: &str) -> Result<Option<Entry<T>>, Error> {
-        let stored = self.bus.last_message(&self.stream, &format!("{}{key}", self.prefix)).await?;
+        let stored = self.bus.last_on(&self.stream, &format!("{}{key}", self.prefix)).await?;
         stored
             .map(|stored| Ok(Entry { value: codec::decode(&stored.payload)?, revision: stored.sequence }))
             .transpose()
     }
 
-    /// Reads the keys that match any of `patterns`, such as `member.*`, and then their changes.
-    pub async fn tail(&self, patterns: &[&str]) -> Result<Tail, Error> {
+    pub(crate) async fn replay(&self, patterns: &[impl Display]) -> Result<Replay, Error> {
         let filters: Vec<_> = patterns.iter().map(|pattern| format!("{}{pattern}", self.prefix)).collect();
-        Tail::open(&self.bus, &self.stream, &filters).await
+        Replay::open(&self.bus, &self.stream, &filters).await
     }
 
-    /// The key of a delivery from [`Self::tail`].
+    #[doc(hidden)]
+    pub async fn tail(&self, patterns: &[&str]) -> Result<Replay, Error> {
+        self.replay(patterns).await
+    }
+
+    #[doc(hidden)]
     pub fn key_of<'a>(&self, delivery: &'a Delivery) -> &'a str {
         delivery.subject.strip_prefix(&self.prefix).unwrap_or_default()
     }

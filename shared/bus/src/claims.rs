@@ -15,19 +15,19 @@ use tokio::{
     sync::{Notify, watch},
     time::Instant,
 };
-use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
+use tokio_util::sync::CancellationToken;
 
-use crate::{Member, Roster, Standing, Verdict, View};
+use crate::{Member, Roster, Standing, Task, Verdict, View};
 
 /// How often silence is looked for when nothing else happens.
 const TICK: Duration = Duration::from_millis(200);
 
-/// One tenure of one claim. It passes to another live member only after every clone is dropped, so
-/// work in flight holds one.
+/// A claim that this member took. It passes to another live member only after every clone is dropped, so
+/// work in flight keeps a clone.
 #[derive(Clone)]
-pub struct Claim(Arc<Tenure>);
+pub struct Claim(Arc<Ownership>);
 
-struct Tenure {
+struct Ownership {
     reference: ClaimRef,
     member: Member,
     standing: watch::Receiver<Standing>,
@@ -35,7 +35,7 @@ struct Tenure {
     dropped: Arc<Notify>,
 }
 
-impl Drop for Tenure {
+impl Drop for Ownership {
     fn drop(&mut self) {
         self.dropped.notify_one();
     }
@@ -61,39 +61,42 @@ impl Claim {
     /// Waits until a renewal sent after this call is acknowledged, which proves that nobody had taken
     /// the claim by then. Gives `false` if the member was revoked.
     pub async fn prove(&self) -> bool {
-        let (asked, id, mut standing) = (Instant::now(), &self.0.reference.member, self.0.standing.clone());
+        let asked = Instant::now();
+        let id = &self.0.reference.member;
+        let mut standing = self.0.standing.clone();
         self.0.member.renew_now();
         let renewed = standing.wait_for(|standing| standing.id != *id || standing.sent >= asked).await;
         renewed.is_ok_and(|standing| standing.id == *id)
     }
 }
 
-/// The claims that a member holds and should keep, by name.
-pub type Held = BTreeMap<String, Claim>;
+/// The claims that a member owns and should keep, by name.
+pub type Owned = BTreeMap<String, Claim>;
 
 /// Takes this member's share of a set of claims, and hands over the rest.
 pub struct Claims {
     wanted: watch::Sender<BTreeSet<String>>,
-    held: watch::Receiver<Held>,
-    _task: AbortOnDropHandle<()>,
+    owned: watch::Receiver<Owned>,
+    _task: Task,
 }
 
 impl Claims {
     /// Starts with an empty set. Names are single subject tokens.
     pub fn start(member: &Member, spread: Spread) -> Self {
         let (wanted, wanted_changes) = watch::channel(BTreeSet::new());
-        let (publish, held) = watch::channel(Held::new());
-        let keeper = Keeper {
+        let (publish, owned) = watch::channel(Owned::new());
+        let balancer = Balancer {
             roster: Roster::follow(member.bucket().clone()),
             member: member.clone(),
             spread,
             wanted: wanted_changes,
-            held: publish,
-            tenures: BTreeMap::new(),
-            share: (Vec::new(), BTreeSet::new()),
+            owned: publish,
+            taken: BTreeMap::new(),
+            share: BTreeSet::new(),
+            share_inputs: Vec::new(),
             dropped: Arc::default(),
         };
-        Self { wanted, held, _task: AbortOnDropHandle::new(tokio::spawn(keeper.run())) }
+        Self { wanted, owned, _task: Task::spawn("claims", balancer.run()) }
     }
 
     /// Sets the claims to be spread over the members.
@@ -101,22 +104,30 @@ impl Claims {
         self.wanted.send_if_modified(|wanted| std::mem::replace(wanted, names) != *wanted);
     }
 
-    /// The claims held, and their changes.
-    pub fn held(&self) -> watch::Receiver<Held> {
-        self.held.clone()
+    /// The claims owned, and their changes.
+    pub fn owned(&self) -> watch::Receiver<Owned> {
+        self.owned.clone()
+    }
+
+    #[doc(hidden)]
+    pub fn held(&self) -> watch::Receiver<Owned> {
+        self.owned()
     }
 }
 
-struct Keeper {
+/// The loop that takes and releases claims.
+struct Balancer {
     member: Member,
     roster: Roster,
     spread: Spread,
     wanted: watch::Receiver<BTreeSet<String>>,
-    held: watch::Sender<Held>,
-    /// Claims held or still being finished, each with the load of the roster under which it was taken.
-    tenures: BTreeMap<String, (Weak<Tenure>, u64)>,
-    /// The eligible members and this member's id, and the share that follows from them.
-    share: (Vec<String>, BTreeSet<String>),
+    owned: watch::Sender<Owned>,
+    /// Claims owned or still being finished, each with [`View::loads`] as it was when it was taken.
+    taken: BTreeMap<String, (Weak<Ownership>, u64)>,
+    /// The claims that this member should own.
+    share: BTreeSet<String>,
+    /// What `share` was worked out from: the eligible members, and then this member's id.
+    share_inputs: Vec<String>,
     dropped: Arc<Notify>,
 }
 
@@ -128,12 +139,12 @@ struct Move {
     take: bool,
 }
 
-/// What to take and release. `busy` claims are held or being finished, and stay as they are.
+/// What to take and release. `busy` claims are owned or being finished, and stay as they are.
 fn moves(view: &View, me: &str, share: &BTreeSet<String>, busy: impl Fn(&str) -> bool) -> Vec<Move> {
     let takes = share.iter().filter_map(|name| {
         let Some(seen) = view.claims.get(name) else { return Some((name, 0, true)) };
-        let holder = seen.entry.member.as_str();
-        (holder.is_empty() || holder == me || view.has_ended(holder)).then_some((name, seen.revision, true))
+        let owner = seen.entry.member.as_str();
+        (owner.is_empty() || owner == me || view.has_ended(owner)).then_some((name, seen.revision, true))
     });
     let surplus = view.claims.iter().filter(|(name, seen)| seen.entry.member == me && !share.contains(*name));
     let all = takes.chain(surplus.map(|(name, seen)| (name, seen.revision, false)));
@@ -142,16 +153,17 @@ fn moves(view: &View, me: &str, share: &BTreeSet<String>, busy: impl Fn(&str) ->
         .collect()
 }
 
-impl Keeper {
+impl Balancer {
     async fn run(mut self) {
-        let (mut view, mut standing) = (self.roster.view(), self.member.standing());
+        let mut view = self.roster.view();
+        let mut standing = self.member.standing();
         loop {
             self.member.revoke_silent(&self.roster).await;
             let me = standing.borrow_and_update().clone();
             let (moves, loads) = {
                 let view = view.borrow_and_update();
                 self.update_share(&view, &me);
-                self.end_tenures(&view, &me);
+                self.end_claims(&view, &me);
                 (self.plan(&view, &me), view.loads)
             };
             if !self.make(moves, &me, loads).await {
@@ -171,33 +183,34 @@ impl Keeper {
         let members = view.eligible();
         let inputs = || members.iter().copied().chain([me.id.as_str()]);
         let wanted = self.wanted.borrow_and_update();
-        if wanted.has_changed() || !inputs().eq(&self.share.0) {
+        if wanted.has_changed() || !inputs().eq(&self.share_inputs) {
             let owners = assign(wanted.iter().map(String::as_str), &members, self.spread);
             let mine =
                 owners.into_iter().filter(|(_, owner)| *owner == me.id).map(|(name, _)| name.to_owned());
-            self.share = (inputs().map(String::from).collect(), mine.collect());
+            self.share = mine.collect();
+            self.share_inputs = inputs().map(String::from).collect();
         }
     }
 
-    fn end_tenures(&mut self, view: &View, me: &Standing) {
-        self.held.send_if_modified(|held| {
-            let before = held.len();
-            held.retain(|name, claim| {
+    fn end_claims(&mut self, view: &View, me: &Standing) {
+        self.owned.send_if_modified(|owned| {
+            let before = owned.len();
+            owned.retain(|name, claim| {
                 let lost = match view.check(claim.reference()) {
                     Verdict::Held => false,
                     Verdict::Deposed => true,
                     // Either the view lags behind the take, or it was loaded anew and the take is gone.
-                    Verdict::Unseen => self.tenures.get(name).is_none_or(|(_, loads)| *loads != view.loads),
+                    Verdict::Unseen => self.taken.get(name).is_none_or(|(_, loads)| *loads != view.loads),
                 };
-                let keep = !lost && claim.reference().member == me.id && self.share.1.contains(name);
+                let keep = !lost && claim.reference().member == me.id && self.share.contains(name);
                 if !keep {
                     claim.0.ending.cancel();
                 }
                 keep
             });
-            held.len() != before
+            owned.len() != before
         });
-        self.tenures.retain(|_, (tenure, _)| tenure.strong_count() > 0);
+        self.taken.retain(|_, (ownership, _)| ownership.strong_count() > 0);
     }
 
     fn plan(&self, view: &View, me: &Standing) -> Vec<Move> {
@@ -207,7 +220,7 @@ impl Keeper {
         if doubtful || !view.synced || !me.is_acting() {
             return Vec::new();
         }
-        moves(view, &me.id, &self.share.1, |name| self.tenures.contains_key(name))
+        moves(view, &me.id, &self.share, |name| self.taken.contains_key(name))
     }
 
     /// Says whether every move succeeded. One that did not is planned again from the next view.
@@ -218,21 +231,21 @@ impl Keeper {
         }))
         .await;
         let succeeded = results.iter().all(Result::is_ok);
-        let mut taken = Held::new();
+        let mut gained = Owned::new();
         for (Move { name, take, .. }, result) in moves.into_iter().zip(results) {
             let (true, Ok(revision)) = (take, result) else { continue };
-            let tenure = Arc::new(Tenure {
+            let ownership = Arc::new(Ownership {
                 reference: ClaimRef { name: name.clone(), member: me.id.clone(), revision },
                 member: self.member.clone(),
                 standing: self.member.standing(),
                 ending: CancellationToken::new(),
                 dropped: self.dropped.clone(),
             });
-            self.tenures.insert(name.clone(), (Arc::downgrade(&tenure), loads));
-            taken.insert(name, Claim(tenure));
+            self.taken.insert(name.clone(), (Arc::downgrade(&ownership), loads));
+            gained.insert(name, Claim(ownership));
         }
-        if !taken.is_empty() {
-            self.held.send_modify(|held| held.extend(taken));
+        if !gained.is_empty() {
+            self.owned.send_modify(|owned| owned.extend(gained));
         }
         succeeded
     }

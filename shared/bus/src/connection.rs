@@ -21,42 +21,8 @@ use kubebus_protocol::{
 use kubebus_telemetry::{Check, Health};
 use serde::{Serialize, de::DeserializeOwned};
 use tokio::sync::watch;
-use tokio_util::sync::CancellationToken;
 
-use crate::{Backoff, Error, MemberOptions, Options};
-
-/// What a service needs from the process that runs it.
-#[derive(Clone)]
-#[non_exhaustive]
-pub struct Host {
-    /// How to reach the bus.
-    pub bus: Options,
-    /// How to be a member.
-    pub member: MemberOptions,
-    /// Where to report readiness.
-    pub health: Health,
-    /// Cancelled when the service should finish its work and return.
-    pub shutdown: CancellationToken,
-    /// Whether workers run as shadows, which take no live shard and change nothing.
-    pub shadow: bool,
-}
-
-impl Host {
-    /// Gathers the parts.
-    pub fn new(bus: Options, member: MemberOptions, health: Health, shutdown: CancellationToken) -> Self {
-        Self { bus, member, health, shutdown, shadow: false }
-    }
-
-    /// Connects as `identity`, waiting for NATS to be reachable. Gives `None` if shut down first.
-    pub async fn connect(&self, identity: &str, role: Role) -> Result<Option<Bus>, Error> {
-        if self.shadow && role == Role::Core {
-            return Err(Error::Config(format!("--shadow is for workers, and the {identity} is not one")));
-        }
-        let connecting = Bus::connect(&self.bus, identity, role, &self.health);
-        let bus = self.shutdown.run_until_cancelled(connecting).await.transpose()?;
-        Ok(bus.inspect(|bus| bus.0.shadow.store(self.shadow, Ordering::Release)))
-    }
-}
+use crate::{Backoff, Error, Options};
 
 /// What a connection may set up for itself.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -78,7 +44,7 @@ struct Inner {
     role: Role,
     replicas: Option<u8>,
     shadow: AtomicBool,
-    /// Counts connections and disconnections.
+    /// Counts disconnections.
     breaks: watch::Receiver<u64>,
 }
 
@@ -134,20 +100,20 @@ impl Bus {
         role: Role,
         check: Arc<Check>,
     ) -> Result<Self, Error> {
-        let identity: Name = identity.parse().map_err(|error| Error::Config(format!("{error}")))?;
+        let identity: Name = identity.parse()?;
         let subjects = Subjects::new(options.cluster.clone());
         let servers = options.servers()?;
         let (count_break, breaks) = watch::channel(0);
-        let (reporter, at) = (check.clone(), addresses(&servers));
+        let reporter = check.clone();
         let on_event = move |event| {
             match event {
                 Event::Connected => reporter.pass(),
-                Event::Disconnected => reporter.fail("the connection was lost; reconnecting"),
+                Event::Disconnected => {
+                    reporter.fail("the connection was lost; reconnecting");
+                    count_break.send_modify(|count| *count += 1);
+                }
                 Event::ServerError(ref error) => tracing::warn!("NATS reports: {error}"),
                 _ => {}
-            }
-            if matches!(event, Event::Disconnected) {
-                count_break.send_modify(|count| *count += 1);
             }
             std::future::ready(())
         };
@@ -159,16 +125,17 @@ impl Bus {
             .ping_interval(Duration::from_secs(2))
             // Above what JetStream's flow control lets into flight; the queue is allocated as it fills.
             .subscription_capacity(1 << 18)
+            // Each attempt tries the next server, so this grows by steps: doubling would delay reaching a live one.
             .reconnect_delay_callback(|attempts| {
                 Duration::from_millis(50 * attempts.saturating_sub(1).min(20) as u64)
             })
             .event_callback(on_event)
-            .connect(servers);
-        let client = connecting.await.map_err(|error| match error.kind() {
+            .connect(servers.clone());
+        let client = connecting.await.map_err(|source| match source.kind() {
             ConnectErrorKind::Authentication | ConnectErrorKind::AuthorizationViolation => {
-                Error::Client(format!("{at} refused the credentials; check the --nats-* flags"))
+                Error::Unauthorized { servers: addresses(&servers), source }
             }
-            _ => Error::Client(format!("cannot reach {at} ({error}); check NATS_URL")),
+            _ => Error::Unreachable { servers: addresses(&servers), source },
         })?;
         let bus = Self(Arc::new(Inner {
             client,
@@ -217,6 +184,10 @@ impl Bus {
         self.0.shadow.load(Ordering::Acquire)
     }
 
+    pub(crate) fn set_shadow(&self, shadow: bool) {
+        self.0.shadow.store(shadow, Ordering::Release);
+    }
+
     pub(crate) fn role(&self) -> Role {
         self.0.role
     }
@@ -257,7 +228,7 @@ impl Bus {
         answer.map_err(|error| match error.kind() {
             RequestErrorKind::NoResponders => Error::NoResponders(subject),
             RequestErrorKind::MaxPayloadExceeded => Error::TooLarge(self.client().max_payload()),
-            _ => Error::client(error),
+            _ => Error::nats(error),
         })
     }
 
@@ -279,7 +250,8 @@ impl Bus {
     /// Who sent a request on `kubebus.<cluster>.<topic>.<sender>`, and where to answer. Gives `None`,
     /// and the request must be dropped, if it asks for an answer outside its sender's inbox.
     pub fn sender_of(&self, message: &Message) -> Option<(Name, String)> {
-        let (sender, reply) = (Subjects::sender(&message.subject)?, message.reply.as_deref()?);
+        let sender = Subjects::sender(&message.subject)?;
+        let reply = message.reply.as_deref()?;
         self.subjects().is_inbox_of(&sender, reply).then(|| (sender, reply.to_owned()))
     }
 

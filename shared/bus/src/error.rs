@@ -1,8 +1,9 @@
 //! What can go wrong on the bus.
 
-use kubebus_protocol::{codec, reply::Refusal};
+use async_nats::ConnectError;
+use kubebus_protocol::{codec, names::InvalidName, reply::Refusal};
 
-/// A failed use of the bus. All but the first four variants pass when tried again.
+/// A failed use of the bus. Trying again may mend any but the first four variants.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
@@ -52,13 +53,40 @@ pub enum Error {
     /// A message cannot be encoded or decoded.
     #[error(transparent)]
     Codec(#[from] codec::Error),
+    /// No server can be connected to.
+    #[error("cannot reach {servers} ({source}); check NATS_URL")]
+    Unreachable {
+        /// The servers that were tried.
+        servers: String,
+        /// The last failure.
+        source: ConnectError,
+    },
+    /// The server does not accept the credentials.
+    #[error("{servers} refused the credentials; check the --nats-* flags")]
+    Unauthorized {
+        /// The servers that were tried.
+        servers: String,
+        /// The refusal.
+        source: ConnectError,
+    },
     /// The client failed in another way.
+    #[error("NATS: {0}")]
+    Nats(#[source] async_nats::Error),
+    /// As [`Self::Nats`], for programs that have only the text of the cause.
+    #[doc(hidden)]
     #[error("NATS: {0}")]
     Client(String),
 }
 
 impl Error {
-    pub(crate) fn client(error: impl ToString) -> Self {
-        Self::Client(error.to_string())
+    /// Any other failure of the NATS client.
+    pub fn nats(error: impl Into<async_nats::Error>) -> Self {
+        Self::Nats(error.into())
+    }
+}
+
+impl From<InvalidName> for Error {
+    fn from(error: InvalidName) -> Self {
+        Self::Config(error.to_string())
     }
 }

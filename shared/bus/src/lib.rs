@@ -1,62 +1,45 @@
 //! kubebus on NATS JetStream: the connection, feeds, members and claims.
 //!
 //! ```text
-//! Bus ── Tail (one ordered pass over a stream) ─┬─ feed::follow, feed::Publisher
-//!     └─ Bucket (compare-and-set) ──────────────┴─ Roster ── Member ── Claims
+//! Bus ─┬─ Replay (reads a stream in order) ── feed::follow, feed::Publisher
+//!      └─ Bucket (compare-and-set) ── Mirror (follows a bucket) ── Roster ── Member ── Claims
 //! ```
 //!
 //! Nothing here resumes after a break. A stream can be wiped or rolled back with no sign that a client
 //! could see, so every reader starts again from the beginning.
 
+mod backoff;
 mod bucket;
 mod claims;
 mod connection;
 mod error;
 pub mod feed;
+mod host;
+mod jetstream;
 mod member;
+mod mirror;
 mod options;
 mod questions;
+mod recent;
+mod replay;
 mod roster;
-mod stream;
-mod tail;
 
-use std::time::Duration;
-
-use backon::{BackoffBuilder, ExponentialBuilder};
+pub use backoff::{Backoff, delay_after};
 pub use bucket::{Bucket, Entry};
-pub use claims::{Claim, Claims, Held};
-pub use connection::{Bus, Host, Role, header, protocol_headers};
+pub use claims::{Claim, Claims, Owned};
+pub use connection::{Bus, Role, header, protocol_headers};
 pub use error::Error;
+pub use host::Host;
+pub use jetstream::{Listing, Stored, StreamInfo, StreamState};
+pub use kubebus_telemetry::Task;
 pub use member::{Member, Standing};
-pub use options::{MemberOptions, Options};
+pub use mirror::{Mirror, Record, Update};
+pub use options::{MemberOptions, Options, duration_within};
+pub use recent::Recent;
+pub use replay::{Delivery, Replay};
 pub use roster::{Roster, Seen, Verdict, View};
-pub use stream::{Stored, StreamState};
-pub use tail::{Delivery, Tail};
-
-/// Waits between attempts: growing from 100 ms to a ceiling, with jitter, and without end.
-pub struct Backoff {
-    ceiling: Duration,
-    delays: backon::ExponentialBackoff,
-}
-
-impl Backoff {
-    /// A backoff whose waits stay under about `ceiling`.
-    pub fn up_to(ceiling: Duration) -> Self {
-        let delays =
-            ExponentialBuilder::new().with_min_delay(Duration::from_millis(50)).with_max_delay(ceiling / 2);
-        Self { ceiling, delays: delays.with_jitter().without_max_times().build() }
-    }
-
-    /// Sleeps for the next wait.
-    pub async fn wait(&mut self) {
-        tokio::time::sleep(self.delays.next().unwrap_or(self.ceiling)).await;
-    }
-
-    /// Starts again from the shortest wait.
-    pub fn reset(&mut self) {
-        *self = Self::up_to(self.ceiling);
-    }
-}
+#[doc(hidden)]
+pub use {claims::Owned as Held, replay::Replay as Tail};
 
 /// Twelve random lower-case letters and digits.
 pub fn random_id() -> String {

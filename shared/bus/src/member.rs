@@ -13,9 +13,9 @@ use tokio::{
     sync::{Notify, watch},
     time::Instant,
 };
-use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
+use tokio_util::sync::CancellationToken;
 
-use crate::{Bucket, Bus, Error, MemberOptions, Roster, View, random_id, roster::ENDED_KEPT};
+use crate::{Bucket, Bus, Error, MemberOptions, Roster, Task, View, random_id, roster::ENDED_KEPT};
 
 /// A member's state as it knows it.
 #[derive(Clone, Debug)]
@@ -42,7 +42,8 @@ impl Standing {
         let host = nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned();
         let host: String =
             host.chars().take_while(|c| c.is_ascii_alphanumeric() || *c == '-').take(63).collect();
-        let (id, now) = (format!("{host}-{}", random_id()), Instant::now());
+        let id = format!("{host}-{}", random_id());
+        let now = Instant::now();
         Self { id, renewal: 0, sent: now, deadline: now, joined: now, steady_since: now, after_reset }
     }
 
@@ -56,7 +57,7 @@ impl Standing {
 #[derive(Clone)]
 pub struct Member {
     shared: Arc<Shared>,
-    _task: Arc<AbortOnDropHandle<()>>,
+    _task: Arc<Task>,
 }
 
 struct Shared {
@@ -75,7 +76,8 @@ impl Member {
     /// Joins in the background. A `cold` member gets no claims while a warm one exists.
     pub fn join(bus: &Bus, options: MemberOptions, version: &str, cold: bool, health: &Health) -> Self {
         let mut entry = MemberEntry::default();
-        (entry.version, entry.cold) = (version.into(), cold);
+        entry.version = version.into();
+        entry.cold = cold;
         let check = health.check(format!("{}: member", bus.identity()));
         Self::start(Bucket::of(bus, bus.identity()), MEMBER_PREFIX.into(), options, entry, check)
     }
@@ -114,8 +116,8 @@ impl Member {
             leaving: CancellationToken::new(),
             left: CancellationToken::new(),
         });
-        let task = tokio::spawn(shared.clone().run(check));
-        Self { shared, _task: Arc::new(AbortOnDropHandle::new(task)) }
+        let task = Task::spawn("member", shared.clone().run(check));
+        Self { shared, _task: Arc::new(task) }
     }
 
     /// The member's standing, and its changes.
@@ -295,7 +297,8 @@ impl Shared {
         Err(error)
     }
 
-    /// A stale answer is harmless: it costs a new id, or one more failed compare-and-set.
+    /// Finds out why a renewal failed. If the answer is stale, the member only takes a new id needlessly,
+    /// or fails once more.
     async fn explain(&self, revision: u64) -> Result<Lost, Error> {
         match self.bucket.get::<MemberEntry>(&self.key()).await {
             Ok(Some(found)) if found.value.state != MemberState::Active => Ok(Lost::Revoked),
@@ -314,7 +317,9 @@ impl Shared {
             if standing.renewal == 0 || now - standing.sent > self.gap() {
                 standing.steady_since = now;
             }
-            (standing.renewal, standing.sent, standing.deadline) = (renewal, sent, sent + self.timeout);
+            standing.renewal = renewal;
+            standing.sent = sent;
+            standing.deadline = sent + self.timeout;
         });
     }
 }

@@ -1,6 +1,7 @@
 //! The flags that say how to reach the bus, and how to be a member.
 
 use std::{
+    ops::{Bound::Included, RangeBounds},
     path::{Path, PathBuf},
     time::Duration,
 };
@@ -112,7 +113,7 @@ impl Options {
 #[non_exhaustive]
 pub struct MemberOptions {
     /// How long a silent replica keeps its claims; it renews five times as often
-    #[arg(long, env = "KUBEBUS_MEMBER_TIMEOUT", default_value = "2500ms", value_parser = member_timeout, value_name = "DURATION")]
+    #[arg(long, env = "KUBEBUS_MEMBER_TIMEOUT", default_value = "2500ms", value_parser = duration_within("500ms"..="5m"), value_name = "DURATION")]
     pub member_timeout: Duration,
 }
 
@@ -123,9 +124,38 @@ impl MemberOptions {
     }
 }
 
-fn member_timeout(text: &str) -> Result<Duration, String> {
-    let timeout =
-        humantime::parse_duration(text).map_err(|error| format!("{error}; write it as 2500ms or 15s"))?;
-    let allowed = Duration::from_millis(500)..=Duration::from_secs(300);
-    if allowed.contains(&timeout) { Ok(timeout) } else { Err("it must be between 500ms and 5m".into()) }
+/// The `value_parser` of a duration flag. Its range is written as users write durations: `"1s"..="5m"`,
+/// `"5s"..` or `..="24h"`.
+pub fn duration_within(
+    range: impl RangeBounds<&'static str> + Clone,
+) -> impl Fn(&str) -> Result<Duration, String> + Clone {
+    move |text| {
+        let given =
+            humantime::parse_duration(text).map_err(|error| format!("{error}; write it as 15s or 10m"))?;
+        let bounds = [range.start_bound(), range.end_bound()];
+        let [least, most] =
+            bounds.map(|bound| bound.map(|text| humantime::parse_duration(text).unwrap_or_default()));
+        match bounds {
+            _ if (least, most).contains(&given) => Ok(given),
+            [Included(least), Included(most)] => Err(format!("it must be between {least} and {most}")),
+            [Included(least), _] => Err(format!("it must be at least {least}")),
+            [_, Included(most)] => Err(format!("it must be at most {most}")),
+            _ => Err("it is out of range".into()),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_duration_outside_its_range_is_refused_with_that_range() {
+        let parse = duration_within("500ms"..="5m");
+        assert_eq!([parse("500ms"), parse("5m")], [500, 300_000].map(|ms| Ok(Duration::from_millis(ms))));
+        assert_eq!(parse("301s").unwrap_err(), "it must be between 500ms and 5m");
+        assert_eq!(duration_within("5s"..)("4s").unwrap_err(), "it must be at least 5s");
+        assert_eq!(duration_within(..="24h")("2d").unwrap_err(), "it must be at most 24h");
+        assert!(parse("15").unwrap_err().ends_with("write it as 15s or 10m"));
+    }
 }

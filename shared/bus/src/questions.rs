@@ -7,7 +7,7 @@ use kubebus_protocol::reply::{Code, Refusal};
 use serde::{Serialize, de::DeserializeOwned};
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::{Bus, Error};
+use crate::{Bus, Error, Task};
 
 /// How long a service works on an answer. The asker waits a little longer.
 const ANSWER_TIME: Duration = Duration::from_secs(20);
@@ -41,12 +41,13 @@ impl Bus {
         A: Serialize + Send,
         F: Future<Output = Result<A, Refusal>> + Send,
     {
-        let (bus, service) = (self.clone(), self.identity().to_string());
+        let bus = self.clone();
+        let service = self.identity().to_string();
         let subject = bus.subjects().ask("*", &service, question);
-        AbortOnDropHandle::new(tokio::spawn(async move {
+        let answering = async move {
             let Ok(questions) = bus.client().queue_subscribe(subject, service).await else { return };
-            let (bus, answer) = (&bus, &answer);
-            let serve = |message| async move {
+
+            let serve = async |message| {
                 let Some((_, reply)) = bus.sender_of(&message) else { return };
                 let late = |_| Err(Refusal::new(Code::Timeout, "the API server did not answer in time"));
                 let answering = async { answer(Self::read(&message)?).await };
@@ -54,6 +55,7 @@ impl Bus {
                     .await;
             };
             questions.for_each_concurrent(AT_ONCE, serve).await;
-        }))
+        };
+        Task::spawn("questions", answering).into_handle()
     }
 }

@@ -2,14 +2,10 @@
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
-use kubebus_protocol::{
-    codec,
-    member::{CLAIM_PREFIX, ClaimEntry, ClaimRef, MEMBER_PREFIX, MemberEntry, MemberState},
-};
+use kubebus_protocol::member::{CLAIM_PREFIX, ClaimEntry, ClaimRef, MEMBER_PREFIX, MemberEntry, MemberState};
 use tokio::{sync::watch, time::Instant};
-use tokio_util::task::AbortOnDropHandle;
 
-use crate::{Backoff, Bucket, Error};
+use crate::{Bucket, Mirror, Record, Task, Update};
 
 /// How long the entry of a member that left or was revoked is kept.
 pub(crate) const ENDED_KEPT: Duration = Duration::from_secs(600);
@@ -42,9 +38,9 @@ pub struct View {
 /// What a view says about the claim on an intent.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Verdict {
-    /// The sender holds it.
+    /// The sender owns it.
     Held,
-    /// The sender held it and no longer does.
+    /// The sender owned it and no longer does.
     Deposed,
     /// The view does not show the sender taking it.
     Unseen,
@@ -75,11 +71,13 @@ impl View {
         }
     }
 
-    /// An unreadable entry keeps its revision, so that it can be replaced: a member's reads as cold and
-    /// is revoked once silent, and a claim's reads as free.
-    pub(crate) fn apply(&mut self, key: &str, payload: &[u8], revision: u64, at: Instant) {
+    /// An entry that cannot be decoded is kept with its revision, so that it can be replaced. Such a
+    /// member counts as cold, and is revoked once it is silent. Such a claim counts as free.
+    fn apply(&mut self, record: &Record) {
+        let Record { ref key, revision, .. } = *record;
+        let at = Instant::now();
         if let Some(id) = key.strip_prefix(MEMBER_PREFIX) {
-            let entry = codec::decode(payload).unwrap_or_else(|_| {
+            let entry = record.value().unwrap_or_else(|_| {
                 let mut entry = MemberEntry::default();
                 entry.cold = true;
                 entry
@@ -89,10 +87,8 @@ impl View {
                     .retain(|_, seen| seen.entry.state == MemberState::Active || at - seen.at < ENDED_KEPT);
             }
         } else if let Some(name) = key.strip_prefix(CLAIM_PREFIX) {
-            self.claims.insert(
-                name.into(),
-                Seen { entry: codec::decode(payload).unwrap_or_default(), revision, at },
-            );
+            let entry = record.value().unwrap_or_default();
+            self.claims.insert(name.into(), Seen { entry, revision, at });
         }
     }
 }
@@ -102,26 +98,16 @@ impl View {
 pub struct Roster {
     bucket: Bucket,
     view: watch::Receiver<View>,
-    _task: Arc<AbortOnDropHandle<()>>,
+    _task: Arc<Task>,
 }
 
 impl Roster {
     /// Starts following `bucket`, waiting for it to exist.
     pub fn follow(bucket: Bucket) -> Self {
         let (publish, view) = watch::channel(View::default());
-        let followed = bucket.clone();
-        let task = tokio::spawn(async move {
-            let mut backoff = Backoff::up_to(Duration::from_secs(1));
-            loop {
-                let Err(error) = read(&followed, &publish).await;
-                tracing::debug!("reading members again: {error}");
-                if publish.send_if_modified(|view| std::mem::take(&mut view.synced)) {
-                    backoff.reset();
-                }
-                backoff.wait().await;
-            }
-        });
-        Self { bucket, view, _task: Arc::new(AbortOnDropHandle::new(task)) }
+        let patterns = [&*format!("{MEMBER_PREFIX}>"), &format!("{CLAIM_PREFIX}*")];
+        let mirror = Mirror::new(bucket.clone(), &patterns, Duration::from_secs(1));
+        Self { bucket, view, _task: Arc::new(Task::spawn("roster", keep_view(mirror, publish))) }
     }
 
     /// The view, and its changes.
@@ -135,19 +121,16 @@ impl Roster {
     }
 }
 
-async fn read(bucket: &Bucket, publish: &watch::Sender<View>) -> Result<std::convert::Infallible, Error> {
-    let mut tail = bucket.tail(&[&format!("{MEMBER_PREFIX}>"), &format!("{CLAIM_PREFIX}*")]).await?;
-    let mut loaded = View { synced: true, loads: publish.borrow().loads + 1, ..View::default() };
-    while !tail.is_caught_up() {
-        if let Some(delivery) = tail.next().await? {
-            loaded.apply(bucket.key_of(&delivery), &delivery.payload, delivery.sequence, Instant::now());
-        }
-    }
-    publish.send_replace(loaded);
+async fn keep_view(mut mirror: Mirror, publish: watch::Sender<View>) {
     loop {
-        if let Some(delivery) = tail.next().await? {
-            let key = bucket.key_of(&delivery);
-            publish.send_modify(|view| view.apply(key, &delivery.payload, delivery.sequence, Instant::now()));
+        match mirror.next().await {
+            Update::Loaded(records) => publish.send_modify(|view| {
+                *view = View { synced: true, loads: view.loads + 1, ..View::default() };
+                records.iter().for_each(|record| view.apply(record));
+            }),
+            Update::Changed(record) => publish.send_modify(|view| view.apply(&record)),
+            Update::Lost(_) => _ = publish.send_if_modified(|view| std::mem::take(&mut view.synced)),
+            Update::Idle => {}
         }
     }
 }
@@ -161,13 +144,14 @@ pub(crate) mod tests {
     pub(crate) fn view(entries: &[(&str, serde_json::Value)]) -> View {
         let mut view = View::default();
         for (revision, (key, value)) in (1..).zip(entries) {
-            view.apply(key, &codec::encode(value).unwrap(), revision, Instant::now());
+            let payload = kubebus_protocol::codec::encode(value).unwrap().into();
+            view.apply(&Record { key: key.to_string(), revision, payload });
         }
         view
     }
 
     #[test]
-    fn a_claim_is_held_only_by_the_tenure_that_the_bucket_shows() {
+    fn a_claim_is_owned_only_by_the_member_and_revision_that_the_bucket_shows() {
         let view = view(&[
             ("member.gone", json!({"state": "revoked"})),
             ("claim.a", json!({"member": "m"})),

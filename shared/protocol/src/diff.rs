@@ -8,7 +8,7 @@ use std::{
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::intent::Target;
+use crate::{intent::Target, path::FieldPath};
 
 /// They name the object, or change with every write.
 const IGNORED: [&str; 9] = [
@@ -39,7 +39,7 @@ pub const HIDDEN: &str = "(hidden)";
 #[serde(default)]
 #[non_exhaustive]
 pub struct Field {
-    /// Such as `status.conditions[type=Ready].status`, `spec.args[0]` or `metadata.labels["a.io/b"]`.
+    /// The text of its [`FieldPath`].
     pub path: String,
     /// Its earlier value, if it had one.
     pub before: Option<Value>,
@@ -60,15 +60,6 @@ pub struct Diff {
     pub before_unknown: bool,
 }
 
-fn child(path: &str, key: &str) -> String {
-    let plain = !key.is_empty() && key.bytes().all(|b| b.is_ascii_alphanumeric() || b"-_".contains(&b));
-    match (plain, path) {
-        (true, "") => key.into(),
-        (true, _) => format!("{path}.{key}"),
-        (false, _) => format!("{path}[{}]", Value::from(key)),
-    }
-}
-
 /// The value of `key` in each item, and the items by it, if it tells them all apart.
 fn keyed<'a>(items: &'a [Value], key: &str) -> Option<(Vec<&'a str>, HashMap<&'a str, &'a Value>)> {
     let names: Vec<_> = items.iter().map(|item| item.get(key)?.as_str()).collect::<Option<_>>()?;
@@ -85,7 +76,7 @@ impl Diff {
     /// Compares two versions of an object. `before` is null for an object that is new.
     pub fn between(before: &Value, after: &Value) -> Self {
         let mut diff = Self::default();
-        diff.compare("", before, after);
+        diff.compare(&FieldPath::default(), before, after);
         diff
     }
 
@@ -98,45 +89,43 @@ impl Diff {
                     let pointer = operation["path"].as_str().unwrap_or_default();
                     let keys =
                         pointer.split('/').skip(1).map(|key| key.replace("~1", "/").replace("~0", "~"));
-                    diff.leaves(
-                        &keys.fold(String::new(), |path, key| child(&path, &key)),
-                        &operation["value"],
-                    );
+                    let path = keys.fold(FieldPath::default(), |path, key| path.field(&key));
+                    diff.leaves(&path, &operation["value"]);
                 }
             }
-            _ if has_fields(body) => diff.leaves("", body),
+            _ if has_fields(body) => diff.leaves(&FieldPath::default(), body),
             _ => {}
         }
         diff
     }
 
-    fn push(&mut self, path: &str, before: &Value, after: &Value) {
+    fn push(&mut self, path: &FieldPath, before: &Value, after: &Value) {
         let present = |value: &Value| (!value.is_null()).then(|| value.clone());
-        self.fields.push(Field { path: path.into(), before: present(before), after: present(after) });
+        self.fields.push(Field { path: path.to_string(), before: present(before), after: present(after) });
     }
 
-    fn leaves(&mut self, path: &str, value: &Value) {
+    fn leaves(&mut self, path: &FieldPath, value: &Value) {
         match value {
-            _ if IGNORED.contains(&path) => {}
+            _ if IGNORED.contains(&path.as_str()) => {}
             Value::Object(map) if !map.is_empty() => {
                 // Keys that begin with `$` are the directives of a strategic merge patch.
                 for (key, value) in map.iter().filter(|(key, _)| !key.starts_with('$')) {
-                    self.leaves(&child(path, key), value);
+                    self.leaves(&path.field(key), value);
                 }
             }
             _ => self.push(path, &Value::Null, value),
         }
     }
 
-    fn compare(&mut self, path: &str, before: &Value, after: &Value) {
-        if before == after || IGNORED.contains(&path) {
+    fn compare(&mut self, path: &FieldPath, before: &Value, after: &Value) {
+        if before == after || IGNORED.contains(&path.as_str()) {
             return;
         }
         let sides = [before, after];
         if sides.iter().all(|side| side.is_object() || side.is_null()) && sides.into_iter().any(has_fields) {
             let keys = sides.into_iter().filter_map(Value::as_object).flat_map(|map| map.keys());
             for key in BTreeSet::from_iter(keys) {
-                self.compare(&child(path, key), &before[key], &after[key]);
+                self.compare(&path.field(key), &before[key], &after[key]);
             }
         } else if self.compare_items(path, before, after).is_none() {
             self.push(path, before, after);
@@ -144,7 +133,7 @@ impl Diff {
     }
 
     /// Gives `None` unless both are lists whose items can be paired.
-    fn compare_items(&mut self, path: &str, before: &Value, after: &Value) -> Option<()> {
+    fn compare_items(&mut self, path: &FieldPath, before: &Value, after: &Value) -> Option<()> {
         let [old, new] = [before, after].map(|side| match side {
             Value::Null => Some(&[][..]),
             _ => side.as_array().map(Vec::as_slice),
@@ -157,13 +146,13 @@ impl Diff {
         let Some((key, (old_names, old_items), (new_names, new_items))) = paired else {
             (old.len() == new.len()).then_some(())?;
             for (index, (old, new)) in old.iter().zip(new).enumerate() {
-                self.compare(&format!("{path}[{index}]"), old, new);
+                self.compare(&path.index(index), old, new);
             }
             return Some(());
         };
         let found = self.fields.len();
         for name in new_names.iter().chain(old_names.iter().filter(|name| !new_items.contains_key(*name))) {
-            let path = format!("{path}[{key}={name}]");
+            let path = path.item(key, name);
             match (old_items.get(name), new_items.get(name)) {
                 (Some(old), Some(new)) => self.compare(&path, old, new),
                 (old, new) => self.push(&path, old.unwrap_or(&&Value::Null), new.unwrap_or(&&Value::Null)),
@@ -171,7 +160,7 @@ impl Diff {
         }
         // If no item differs, their order does.
         if self.fields.len() == found && old_names != new_names {
-            self.push(&format!("{path}[*].{key}"), &old_names.into(), &new_names.into());
+            self.push(&path.index("*").field(key), &old_names.into(), &new_names.into());
         }
         Some(())
     }
@@ -179,13 +168,14 @@ impl Diff {
     /// Makes the diff of `target` fit to be stored or shown. A Secret's values become [`HIDDEN`], a value
     /// over 1 KiB becomes the start of its text, and fields beyond 100 or 16 KiB are left out.
     pub fn fit(mut self, target: &Target) -> Self {
-        let (secret, all, mut bytes) = (target.is_secret(), self.fields.len(), 0);
+        let all = self.fields.len();
+        let mut bytes = 0;
         self.fields.truncate(MAX_FIELDS);
         self.fields.retain_mut(|field| {
             field.path.truncate(field.path.floor_char_boundary(MAX_TEXT));
             bytes += field.path.len();
             for value in [&mut field.before, &mut field.after].into_iter().flatten() {
-                if secret {
+                if target.is_secret() {
                     *value = HIDDEN.into();
                 }
                 let text = value.as_str().map_or_else(|| value.to_string(), String::from);

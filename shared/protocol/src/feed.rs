@@ -4,9 +4,11 @@ use std::{collections::BTreeMap, fmt, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
+pub use crate::target::{Invalid, kind_name, split_api_version};
 use crate::{
-    names::{is_label, is_subdomain, sha256_hex},
+    names::sha256_hex,
     selector::Selector,
+    target::{Target, validate_kind},
 };
 
 /// How often the watcher publishes a mark, and a consumer repeats its interest.
@@ -33,42 +35,6 @@ pub struct Feed {
     pub fields: String,
     /// Whether objects carry their metadata and nothing else.
     pub metadata_only: bool,
-}
-
-/// A feed or a kind that no cluster could serve.
-#[derive(Debug, thiserror::Error)]
-#[error("invalid {part} {value:?}: {problem}")]
-pub struct Invalid {
-    part: &'static str,
-    value: String,
-    problem: String,
-}
-
-impl Invalid {
-    pub(crate) fn unless(valid: bool, part: &'static str, value: &str, problem: &str) -> Result<(), Self> {
-        if valid {
-            return Ok(());
-        }
-        Err(Self { part, value: value.chars().take(100).collect(), problem: problem.into() })
-    }
-}
-
-/// Splits `apps/v1` into group and version. `v1` has the empty group.
-pub fn split_api_version(api_version: &str) -> (&str, &str) {
-    api_version.split_once('/').unwrap_or(("", api_version))
-}
-
-/// `Deployment.apps`, or `Pod` in the core group: how allow lists and messages spell a kind.
-pub fn kind_name(group: &str, kind: &str) -> String {
-    if group.is_empty() { kind.into() } else { format!("{kind}.{group}") }
-}
-
-pub(crate) fn validate_kind(group: &str, version: &str, kind: &str, namespace: &str) -> Result<(), Invalid> {
-    let label = "expected lower-case letters, digits and inner hyphens";
-    Invalid::unless(is_label(&kind.to_ascii_lowercase()), "kind", kind, "expected a kind such as Pod")?;
-    Invalid::unless(group.is_empty() || is_subdomain(group), "API group", group, "expected a DNS name")?;
-    Invalid::unless(version.is_empty() || is_label(version), "API version", version, label)?;
-    Invalid::unless(namespace.is_empty() || is_label(namespace), "namespace", namespace, label)
 }
 
 impl Feed {
@@ -121,7 +87,7 @@ impl Feed {
 
     /// Whether kind, namespace and name allow an object to be in the feed. Its labels and other
     /// fields may still keep it out.
-    pub fn may_hold(&self, target: &crate::intent::Target) -> bool {
+    pub fn may_hold(&self, target: &Target) -> bool {
         self.kind == target.kind
             && self.group == target.group()
             && (self.namespace.is_empty() || self.namespace == target.namespace)
@@ -242,7 +208,7 @@ impl Op {
     }
 }
 
-/// What places an object among others: enough for a consumer to tell whose keys it holds up when the
+/// What places an object among others: enough for a consumer to tell whose keys must wait when the
 /// object itself cannot be carried or decoded. It decodes from the whole object.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
@@ -327,7 +293,7 @@ pub struct Mark {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{codec, intent::Target};
+    use crate::codec;
 
     #[test]
     fn ids_are_pinned() {

@@ -1,87 +1,17 @@
 //! Intents: what a worker asks the writer to do.
 
-use std::{fmt, time::Duration};
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::{
-    feed::{Invalid, kind_name, split_api_version, validate_kind},
-    member::ClaimRef,
-};
+use crate::member::ClaimRef;
+pub use crate::target::Target;
 
 /// How long an intent may take unless it says otherwise.
 pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
 /// The longest that an intent may ask for.
 pub const MAX_TIMEOUT: Duration = Duration::from_secs(60);
-
-/// One object, by name.
-#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Target {
-    /// `v1`, `apps/v1`.
-    pub api_version: String,
-    /// The kind, as in a manifest.
-    pub kind: String,
-    /// Empty for a cluster-scoped object.
-    pub namespace: String,
-    /// Empty only when creating with `generateName`.
-    pub name: String,
-}
-
-impl Target {
-    /// The object `name` of a kind. `namespace` is empty for a cluster-scoped kind.
-    pub fn new(api_version: &str, kind: &str, namespace: &str, name: &str) -> Self {
-        Self {
-            api_version: api_version.into(),
-            kind: kind.into(),
-            namespace: namespace.into(),
-            name: name.into(),
-        }
-    }
-
-    /// The object that a manifest describes.
-    pub fn of(object: &Value) -> Self {
-        let text = |pointer| object.pointer(pointer).and_then(Value::as_str).unwrap_or_default();
-        Self::new(text("/apiVersion"), text("/kind"), text("/metadata/namespace"), text("/metadata/name"))
-    }
-
-    /// The API group; empty for the core group.
-    pub fn group(&self) -> &str {
-        split_api_version(&self.api_version).0
-    }
-
-    /// The kind with its group, such as `Deployment.apps`.
-    pub fn kind_name(&self) -> String {
-        kind_name(self.group(), &self.kind)
-    }
-
-    /// Whether it is a Secret, whose values are never recorded or shown.
-    pub fn is_secret(&self) -> bool {
-        self.kind == "Secret" && self.group().is_empty()
-    }
-
-    /// Checks that each part is one segment of a URL's path, so that it names this object and no other.
-    pub fn validate(&self) -> Result<(), Invalid> {
-        let (group, version) = split_api_version(&self.api_version);
-        Invalid::unless(
-            !version.is_empty(),
-            "apiVersion",
-            &self.api_version,
-            "expected v1 or group/version",
-        )?;
-        validate_kind(group, version, &self.kind, &self.namespace)?;
-        let segment = !matches!(self.name.as_str(), "." | "..") && !self.name.contains(['/', '%']);
-        Invalid::unless(segment, "name", &self.name, "a name is not . or .. and has no / or %")
-    }
-}
-
-impl fmt::Display for Target {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let slash = if self.namespace.is_empty() { "" } else { "/" };
-        write!(f, "{} {}{slash}{}", self.kind, self.namespace, self.name)
-    }
-}
 
 /// What an intent does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]

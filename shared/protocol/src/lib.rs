@@ -15,11 +15,14 @@ pub mod inspect;
 pub mod intent;
 pub mod member;
 pub mod names;
+pub mod path;
 pub mod pool;
+pub mod profile;
 pub mod reply;
 pub mod selector;
 pub mod shard;
 pub mod subjects;
+mod target;
 pub mod weight;
 
 /// The major version of the protocol, sent in [`header::PROTOCOL`].

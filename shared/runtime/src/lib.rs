@@ -1,71 +1,84 @@
 //! What a kubebus worker is written with.
 //!
-//! A worker declares its feeds, says which keys an object stands for, and decides in a pure function:
+//! A worker declares its feeds, says which keys an object stands for, and decides in a pure function.
+//! This one labels every pod that has no `team` label:
 //!
-//! ```text
-//! let mut worker = Worker::new("labeller", env!("CARGO_PKG_VERSION"));
-//! let pods = worker.feed::<Pod>(Feed::new("v1", "Pod")).keys(|pod| [pod.key()]).build();
-//! worker.run(host, move |cx| {
-//!     let Some(pod) = cx.get(&pods, cx.key())? else { return Ok(Plan::none()) };
-//!     Ok(Plan::none().write_if(!pod.is_labelled(), || pod.patch(json!({ ... }))))
-//! }).await
+//! ```no_run
+//! use kubebus_runtime::{Feed, Metadata, Plan, Process, Worker};
+//! use serde_json::json;
+//!
+//! #[derive(serde::Deserialize, PartialEq)]
+//! struct Pod {
+//!     metadata: Metadata,
+//! }
+//!
+//! #[tokio::main]
+//! async fn main() -> Result<(), Box<dyn std::error::Error + Send + Sync>> {
+//!     let mut worker = Worker::new("labeller", "1.0.0");
+//!     let pods = worker.feed::<Pod>(Feed::new("v1", "Pod")).keys(|pod| [pod.key()]).build();
+//!     let serve = async |host| {
+//!         worker.run(host, move |cx| {
+//!             let Some(pod) = cx.get(&pods, cx.key())? else { return Ok(Plan::none()) };
+//!             let label = || pod.patch(json!({"metadata": {"labels": {"team": "none"}}}));
+//!             Ok(Plan::none().write_if(!pod.metadata.labels.contains_key("team"), label))
+//!         }).await
+//!     };
+//!     Process::from_args().run("labeller", serve).await
+//! }
 //! ```
 //!
 //! The runtime keeps the caches warm, shards keys over replicas, notes what each pass reads and runs the
 //! key again when any of that changes, sends the plan's intents, and retries with backoff.
 //!
+//! | To | Start at |
+//! |---|---|
+//! | Declare and run a worker | [`Worker`], [`Feed`], [`Process`] |
+//! | Read | [`Context`], [`Store`], [`Object`] |
+//! | Write | [`Plan`], [`Intent`] |
+//! | Await, or remember between passes | [`Reconcile`] |
+//! | Reach the worker from outside a pass | [`Handle`] |
+//! | Have one leader | [`election`] |
+//!
 //! `docs/writing-a-worker.md` is a tutorial, and `examples/rust-worker` its code.
 
-mod candidate;
-mod client;
-mod context;
-mod dispatch;
-mod engine;
-mod feed_set;
-mod followed;
-mod key;
-mod nodes;
-mod object;
-mod pass;
-mod plan;
-mod pools;
-mod process;
-mod queue;
-mod readers;
-mod shadow;
-mod store;
-mod survey;
-mod sync;
-mod table;
-mod tenure;
-mod worker;
-mod written;
+// Each of these uses only those above it.
+mod model;
 
-pub use candidate::{Candidate, Leadership};
-pub use client::Writer;
-pub use context::Context;
-pub use engine::Handle;
-pub use feed_set::FeedSet;
-pub use followed::Followed;
-pub use key::Key;
-pub use kubebus_bus::{self as bus, Host};
+mod schedule;
+
+mod cache;
+
+mod write;
+
+mod pass;
+
+mod api;
+
+pub mod election;
+
+mod support;
+
+pub use api::{Declaration, Error, Handle, Process, Worker};
+pub use cache::{Data, FeedSet, StandaloneStore, Store};
+#[doc(inline)]
+pub use kubebus_bus::{Bus, Host, Role};
+#[doc(inline)]
 pub use kubebus_protocol::{
-    self as protocol,
     feed::{Feed, FeedState},
     intent::{Intent, Target, Verb},
-    pool::Pool,
     reply::{Code, Done, Refusal},
     selector::Selector,
 };
-pub use kubebus_telemetry::{self as telemetry, metrics};
-pub use nodes::NodeSelection;
-pub use object::{Metadata, Object, Owner};
-pub use plan::{Halt, Plan};
-pub use pools::{PoolStatus, pools};
-pub use process::Process;
-pub use store::{Store, Unknown};
-pub use survey::Survey;
-pub use sync::Data;
+#[doc(inline)]
+pub use kubebus_telemetry::metrics;
+pub use model::{Halt, Key, Metadata, Object, Owner, Plan, Unknown};
+pub use pass::{Context, Reconcile};
+pub use write::Writer;
+// Usable, but not meant for authors: what the built-in workers need, and the earlier paths of items above.
 #[doc(hidden)]
-pub use tenure::{Phase, Tenure};
-pub use worker::{Declaration, Error, Reconcile, Worker};
+pub use {
+    cache::StandaloneStore as Followed,
+    election::{Candidate, Leadership, Phase, Pool, PoolStatus, Tenure, pools},
+    kubebus_bus as bus, kubebus_protocol as protocol, kubebus_telemetry as telemetry,
+    support::{NodeSelection, Survey},
+};

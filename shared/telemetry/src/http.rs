@@ -9,7 +9,7 @@ use axum::{
 };
 use prometheus::{Registry, TEXT_FORMAT, TextEncoder};
 
-use crate::{Error, Health};
+use crate::{Error, Health, Task};
 
 pub(crate) async fn serve(address: SocketAddr, health: Health, registry: Registry) -> Result<(), Error> {
     let listener =
@@ -31,6 +31,6 @@ pub(crate) async fn serve(address: SocketAddr, health: Health, registry: Registr
         .route("/healthz", get(|| async { "ok\n" }))
         .route("/readyz", get(ready))
         .route("/metrics", get(metrics));
-    tokio::spawn(axum::serve(listener, routes).into_future());
+    Task::spawn("HTTP endpoints", axum::serve(listener, routes).into_future()).detach();
     Ok(())
 }

@@ -8,12 +8,14 @@ mod http;
 mod log;
 pub mod metrics;
 mod providers;
+mod task;
 pub mod trace;
 
 use std::net::SocketAddr;
 
 pub use health::{Check, Health};
 pub use log::LogFormat;
+pub use task::Task;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 
@@ -95,7 +97,7 @@ pub fn shutdown_on_signal() -> Result<CancellationToken, Error> {
     let mut interrupt = signal(SignalKind::interrupt()).map_err(Error::Signals)?;
     let token = CancellationToken::new();
     let shutdown = token.clone();
-    tokio::spawn(async move {
+    Task::spawn("signals", async move {
         loop {
             tokio::select! {
                 _ = terminate.recv() => {}
@@ -107,6 +109,7 @@ pub fn shutdown_on_signal() -> Result<CancellationToken, Error> {
             tracing::info!("shutting down");
             shutdown.cancel();
         }
-    });
+    })
+    .detach();
     Ok(token)
 }

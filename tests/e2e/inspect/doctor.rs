@@ -105,7 +105,7 @@ async fn what_is_wrong_with_nats_is_found() {
     ];
     reports(&single, &found).await;
     single.nats().kill();
-    reports(&single, &["problem nats: NATS: cannot reach"]).await;
+    reports(&single, &["problem nats: cannot reach"]).await;
 
     let cluster = nats().nats_nodes(3).start().await;
     let bus = Bus::connect(&bus_options(&cluster), "writer", Role::Core, &Health::default()).await.unwrap();

@@ -10,11 +10,11 @@ use parking_lot::Mutex;
 use tokio::{sync::Notify, time::Instant};
 
 use super::{Change, Incoming, Status, progress::Progress};
-use crate::{Backoff, Bus, Error, Tail};
+use crate::{Backoff, Bus, Error, Replay};
 
 /// What receives a feed.
 pub trait Sink: Send {
-    /// A pass over the stream begins. Collect its changes apart from earlier ones, and use them in their
+    /// A replay of the stream begins. Collect its changes apart from earlier ones, and use them in their
     /// place once the status is complete.
     fn restart(&mut self);
     /// An object changed.
@@ -40,7 +40,7 @@ struct Follower<'a> {
     bus: &'a Bus,
     feed: &'a Feed,
     wants_mark: Notify,
-    /// What the watchers' last answer means, unless it was yes.
+    /// Why the last want was not accepted, if it was not.
     answer: Mutex<Option<Status>>,
 }
 
@@ -63,7 +63,8 @@ impl Follower<'_> {
         let subject = self.bus.subjects().want(self.bus.identity(), &self.feed.id());
         let mut mark = false;
         loop {
-            let (want, next) = (Want::new(self.feed.clone(), mark), Instant::now() + MARK_INTERVAL);
+            let want = Want::new(self.feed.clone(), mark);
+            let next = Instant::now() + MARK_INTERVAL;
             let answer = match self.bus.request::<Done>(subject.clone(), &want, None, MARK_INTERVAL).await {
                 Err(Error::Refused(refusal)) if !refusal.code.is_transient() => {
                     Some(Status::unknown(FeedState::Forbidden, refusal.message))
@@ -107,21 +108,22 @@ impl Follower<'_> {
     }
 
     async fn read(&self, reporter: &mut Reporter<'_, impl Sink>) -> Result<Infallible, Error> {
-        let (subjects, id) = (self.bus.subjects(), self.feed.id());
-        let (stream, prefix) = (subjects.feed_stream(&id), subjects.feed_prefix(&id));
-        let mut tail = Tail::open(self.bus, &stream, &[]).await?;
+        let stream = self.bus.subjects().feed_stream(&self.feed.id());
+        let prefix = self.bus.subjects().feed_prefix(&self.feed.id());
+        let mut replay = Replay::open(self.bus, &stream, &[]).await?;
         let mut progress = Progress::new(self.bus.stream_state(&stream).await?.last_seq);
         if reporter.last.stalled {
             progress.doubt(reporter.last.clone());
         }
         reporter.sink.restart();
-        let (mut last_mark, mut was_complete) = (Instant::now(), false);
+        let mut last_mark = Instant::now();
+        let mut was_complete = false;
         loop {
             reporter.report(&progress.status);
             if std::mem::take(&mut progress.wants_mark) {
                 self.wants_mark.notify_one();
             }
-            let delivery = tail.next().await?;
+            let delivery = replay.next().await?;
             if last_mark.elapsed() > STALL_AFTER {
                 // A reader that fell behind may have missed tombstones that expired, so it starts over.
                 if was_complete {
@@ -139,7 +141,7 @@ impl Follower<'_> {
                     reporter.sink.change(change);
                 }
             }
-            if let Some(version) = tail.is_caught_up().then(|| progress.caught_up()).flatten() {
+            if let Some(version) = replay.is_caught_up().then(|| progress.caught_up()).flatten() {
                 was_complete = true;
                 reporter.report(&progress.status);
                 reporter.sink.reflects(version);

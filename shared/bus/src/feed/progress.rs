@@ -9,7 +9,8 @@ use kubebus_protocol::feed::{FeedState, Mark, Op};
 
 use super::Incoming;
 
-/// One may be a race with the server's count of pending messages.
+/// How many marks in a row may disagree with our count of objects. A single one can be a race with the
+/// server's count of pending messages.
 const MAX_MISCOUNTS: u32 = 3;
 
 /// A feed's state as one consumer knows it.
@@ -37,9 +38,9 @@ impl Status {
     }
 }
 
-/// The state of one pass over a feed's stream.
+/// The state of one replay of a feed's stream.
 ///
-/// The stream keeps only the last message of each subject, so an object that changes during the pass
+/// The stream keeps only the last message of each subject, so an object that changes during the replay
 /// moves behind the mark and looks absent there. A mark therefore counts only if this consumer has as
 /// many objects as it says, and takes effect only once nothing is pending.
 pub(super) struct Progress {
@@ -103,21 +104,23 @@ impl Progress {
             self.doubt(status);
         } else if mark.objects == self.objects.len() as u64 {
             self.newest_version = mark.resource_version.parse().unwrap_or(0);
-            (self.candidate, self.miscounts) = (Some(status), 0);
+            self.candidate = Some(status);
+            self.miscounts = 0;
         } else {
             self.miscounted = true;
             self.wants_mark |= !self.status.state.is_complete();
         }
     }
 
-    /// Whether this pass has objects that the stream lacks, or the reverse, and can never be complete.
+    /// Whether this replay has objects that the stream lacks, or the reverse, and can never be complete.
     pub fn has_diverged(&self) -> bool {
         self.miscounts >= MAX_MISCOUNTS
     }
 
     /// Makes the feed unknown until the next complete mark.
     pub fn doubt(&mut self, status: Status) {
-        (self.status, self.candidate) = (status, None);
+        self.status = status;
+        self.candidate = None;
     }
 
     /// Notes that nothing is pending. If the feed is complete, gives the resourceVersion up to which
@@ -180,7 +183,7 @@ mod tests {
     }
 
     #[test]
-    fn a_pass_that_missed_a_tombstone_diverges_but_one_that_lags_does_not() {
+    fn a_replay_that_missed_a_tombstone_diverges_but_one_that_lags_does_not() {
         let mut progress = Progress::new(0);
         progress.observe(&change(Op::Put, "ghost", 1), 1);
         for sequence in 1..9 {

@@ -1,13 +1,22 @@
 //! The watcher's end of a feed.
 //!
 //! One atomic batch is in flight at a time, and each expects the stream's last sequence. So the stream
-//! has no gaps, and a watcher that was replaced is refused. Expectations are never pipelined: after a
-//! rival's single message, the second of two would pass. `Nats-Expected-Last-Msg-Id` is never used: one
-//! refusal of it stops a replicated stream.
+//! has no gaps, and a watcher that was replaced is refused.
+//!
+//! Two things look simpler and are not safe. Sending a second expectation before the first is answered:
+//! if another watcher slips in one message, the first is refused but the second is stored. And
+//! `Nats-Expected-Last-Msg-Id`: a single refusal of it stops a replicated stream.
 
 use std::time::Duration;
 
-use async_nats::HeaderMap;
+use async_nats::{
+    HeaderMap,
+    header::{
+        NATS_BATCH_COMMIT, NATS_BATCH_COMMIT_FINAL, NATS_BATCH_ID, NATS_BATCH_SEQUENCE,
+        NATS_EXPECTED_LAST_SEQUENCE, NATS_MESSAGE_TTL,
+    },
+    jetstream::stream::Config,
+};
 use bytes::Bytes;
 use kubebus_protocol::{
     codec,
@@ -19,7 +28,7 @@ use serde_json::json;
 use tokio::sync::watch;
 
 use super::{Change, Incoming};
-use crate::{Bus, Claim, Error, Tail, connection::protocol_headers, random_id, stream::TIMEOUT};
+use crate::{Bus, Claim, Error, Replay, connection::protocol_headers, jetstream::TIMEOUT, random_id};
 
 /// The most changes to pass to [`Publisher::publish`] at once.
 pub const MAX_BATCH: usize = 500;
@@ -52,18 +61,20 @@ pub struct Publisher {
 impl Publisher {
     /// Takes over a feed's stream, creating it if need be, and fences any predecessor with `fence`.
     ///
-    /// The last sequence is read before the claim is proved. If the claim moves after that, either the
-    /// successor's fence refuses this one, or this one is followed by it.
+    /// The last sequence is read before the claim is proved. If the claim moves after that, the next
+    /// owner's fence lands either first, so that ours is refused, or second, so that our next batch is.
     pub async fn take(bus: &Bus, claim: &Claim, fence: &Mark) -> Result<Self, Error> {
-        let (id, breaks) = (fence.feed.id(), bus.breaks());
+        let id = fence.feed.id();
+        let breaks = bus.breaks();
         let stream = bus.subjects().feed_stream(&id);
-        let settings = json!({
-            "max_msgs_per_subject": 1,
-            "allow_atomic": true,
-            "allow_msg_ttl": true,
-            "metadata": {FEED_METADATA: json!(fence.feed).to_string()},
-        });
-        bus.ensure_stream(&stream, &format!("{}>", bus.subjects().feed_prefix(&id)), settings).await?;
+        let config = Config {
+            max_messages_per_subject: 1,
+            allow_atomic_publish: true,
+            allow_message_ttl: true,
+            metadata: [(FEED_METADATA.into(), json!(fence.feed).to_string())].into(),
+            ..bus.stream_config(&stream, &format!("{}>", bus.subjects().feed_prefix(&id)))
+        };
+        bus.create_stream(&config).await?;
         let last = bus.stream_state(&stream).await?.last_seq;
         if !claim.prove().await {
             return Err(Error::Conflict);
@@ -74,13 +85,14 @@ impl Publisher {
     }
 
     /// Shows `each` every object that the stream holds, without its body, and erases foreign messages.
-    pub async fn survey(&mut self, mut each: impl FnMut(Change)) -> Result<(), Error> {
+    pub async fn inventory(&mut self, mut each: impl FnMut(Change)) -> Result<(), Error> {
         let subjects = self.bus.subjects();
-        let (prefix, marks) = (subjects.feed_prefix(&self.id), subjects.mark(&self.id));
-        let mut tail = Tail::headers(&self.bus, &subjects.feed_stream(&self.id)).await?;
+        let prefix = subjects.feed_prefix(&self.id);
+        let marks = subjects.mark(&self.id);
+        let mut replay = Replay::headers(&self.bus, &subjects.feed_stream(&self.id)).await?;
         let mut foreign = Vec::new();
         loop {
-            let delivery = tail.next().await?.ok_or(Error::Broken("the stream lacks its last message"))?;
+            let delivery = replay.next().await?.ok_or(Error::Broken("the stream lacks its last message"))?;
             match Incoming::read(&prefix, &delivery) {
                 Incoming::Change(change) if change.op != Op::Delete => each(change),
                 Incoming::Foreign(_) if *delivery.subject != marks => {
@@ -101,11 +113,17 @@ impl Publisher {
         Ok(())
     }
 
+    #[doc(hidden)]
+    pub async fn survey(&mut self, each: impl FnMut(Change)) -> Result<(), Error> {
+        self.inventory(each).await
+    }
+
     /// The body last published for an object, for the tombstone of a deletion that no watch saw.
     pub async fn last_body(&self, namespace: &str, name: &str) -> Result<Bytes, Error> {
         let subjects = self.bus.subjects();
-        let (stream, subject) = (subjects.feed_stream(&self.id), subjects.object(&self.id, namespace, name));
-        Ok(self.bus.last_message(&stream, &subject).await?.map(|stored| stored.payload).unwrap_or_default())
+        let stream = subjects.feed_stream(&self.id);
+        let subject = subjects.object(&self.id, namespace, name);
+        Ok(self.bus.last_on(&stream, &subject).await?.map(|stored| stored.payload).unwrap_or_default())
     }
 
     /// The number of messages in the stream.
@@ -142,7 +160,8 @@ impl Publisher {
             (self.bus.subjects().object(&self.id, &change.namespace, &change.name), headers, change.body)
         });
         let messages: Vec<_> = messages.collect();
-        let (count, began) = (messages.len(), std::time::Instant::now());
+        let count = messages.len();
+        let began = std::time::Instant::now();
         let stored = self.append(messages).await;
         let error = stored.as_ref().err().map(|error| match error {
             Error::Conflict => "conflict",
@@ -160,23 +179,24 @@ impl Publisher {
         if self.breaks.has_changed().unwrap_or(true) {
             return Err(Error::Disconnected);
         }
-        let (batch, count) = (random_id(), messages.len());
+        let batch = random_id();
+        let count = messages.len();
         for (position, (_, headers, _)) in (1..).zip(&mut messages) {
             if position == 1 {
-                headers.insert("Nats-Expected-Last-Sequence", self.last.to_string());
+                headers.insert(NATS_EXPECTED_LAST_SEQUENCE, self.last.to_string());
             }
             // A lone message is atomic as it is, and costs the server less without a batch's staging.
             if count > 1 {
-                headers.insert("Nats-Batch-Id", batch.as_str());
-                headers.insert("Nats-Batch-Sequence", position.to_string());
+                headers.insert(NATS_BATCH_ID, batch.as_str());
+                headers.insert(NATS_BATCH_SEQUENCE, position.to_string());
                 if position == count {
-                    headers.insert("Nats-Batch-Commit", "1");
+                    headers.insert(NATS_BATCH_COMMIT, NATS_BATCH_COMMIT_FINAL);
                 }
             }
         }
         let Some((subject, headers, body)) = messages.pop() else { return Ok(()) };
         for (subject, headers, body) in messages {
-            self.bus.client().publish_with_headers(subject, headers, body).await.map_err(Error::client)?;
+            self.bus.client().publish_with_headers(subject, headers, body).await.map_err(Error::nats)?;
         }
         let stored = self.bus.store(subject, headers, body, TIMEOUT).await?;
         if stored != self.last + count as u64 {
@@ -188,6 +208,6 @@ impl Publisher {
 }
 
 fn expiring(mut headers: HeaderMap) -> HeaderMap {
-    headers.insert("Nats-TTL", format!("{}s", TOMBSTONE_LIFE.as_secs()));
+    headers.insert(NATS_MESSAGE_TTL, format!("{}s", TOMBSTONE_LIFE.as_secs()));
     headers
 }

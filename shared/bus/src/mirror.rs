@@ -1,0 +1,101 @@
+//! Loading the keys of a bucket, and then following their changes.
+
+use std::{collections::HashMap, time::Duration};
+
+use bytes::Bytes;
+use kubebus_protocol::codec;
+use serde::de::DeserializeOwned;
+
+use crate::{Backoff, Bucket, Delivery, Error, Replay};
+
+/// One revision of one key.
+pub struct Record {
+    /// The key.
+    pub key: String,
+    /// The revision, for compare-and-set.
+    pub revision: u64,
+    pub(crate) payload: Bytes,
+}
+
+impl Record {
+    /// The value. Anyone who may write the key could have stored anything, so this can fail.
+    pub fn value<T: DeserializeOwned>(&self) -> Result<T, codec::Error> {
+        codec::decode(&self.payload)
+    }
+}
+
+/// What a [`Mirror`] tells its reader.
+pub enum Update {
+    /// Every key that exists, oldest write first. This replaces all that came before.
+    Loaded(Vec<Record>),
+    /// A key was written.
+    Changed(Record),
+    /// Nothing was written for a second.
+    Idle,
+    /// What came before may be out of date, until the next [`Self::Loaded`].
+    Lost(Error),
+}
+
+/// Follows some keys of a bucket through every outage, and waits for the bucket to exist.
+pub struct Mirror {
+    bucket: Bucket,
+    patterns: Vec<String>,
+    replay: Option<Replay>,
+    backoff: Backoff,
+    failed: bool,
+}
+
+impl Mirror {
+    /// A mirror of the keys that match any of `patterns`, such as `member.*`. After a failure it tries
+    /// again within `retry_within`.
+    pub fn new(bucket: Bucket, patterns: &[&str], retry_within: Duration) -> Self {
+        let patterns = patterns.iter().map(ToString::to_string).collect();
+        Self { bucket, patterns, replay: None, backoff: Backoff::up_to(retry_within), failed: false }
+    }
+
+    /// Waits for the next update.
+    pub async fn next(&mut self) -> Update {
+        if std::mem::take(&mut self.failed) {
+            self.backoff.wait().await;
+        }
+        self.read().await.unwrap_or_else(|error| {
+            tracing::debug!("reading {} again: {error}", self.patterns.join(" and "));
+            self.replay = None;
+            self.failed = true;
+            Update::Lost(error)
+        })
+    }
+
+    async fn read(&mut self) -> Result<Update, Error> {
+        if let Some(replay) = &mut self.replay {
+            let changed = |delivery| Update::Changed(self.bucket.record(delivery));
+            return Ok(replay.next().await?.map_or(Update::Idle, changed));
+        }
+        let mut replay = self.bucket.replay(&self.patterns).await?;
+        let records = self.bucket.catch_up(&mut replay).await?;
+        self.replay = Some(replay);
+        self.backoff.reset();
+        Ok(Update::Loaded(records))
+    }
+}
+
+impl Bucket {
+    /// Reads the keys that match any of `patterns` once, oldest write first.
+    pub async fn load(&self, patterns: &[&str]) -> Result<Vec<Record>, Error> {
+        self.catch_up(&mut self.replay(patterns).await?).await
+    }
+
+    async fn catch_up(&self, replay: &mut Replay) -> Result<Vec<Record>, Error> {
+        let mut latest = HashMap::new();
+        while !replay.is_caught_up() {
+            latest.extend(replay.next().await?.map(|delivery| (delivery.subject.to_string(), delivery)));
+        }
+        let mut records = Vec::from_iter(latest.into_values().map(|delivery| self.record(delivery)));
+        records.sort_by_key(|record| record.revision);
+        Ok(records)
+    }
+
+    fn record(&self, delivery: Delivery) -> Record {
+        Record { key: self.key_of(&delivery).into(), revision: delivery.sequence, payload: delivery.payload }
+    }
+}

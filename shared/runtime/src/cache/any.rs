@@ -1,0 +1,90 @@
+//! What the runtime needs of a cache without knowing the type of its objects.
+
+use std::sync::Arc;
+
+use kubebus_bus::{Bus, Task};
+use kubebus_protocol::feed::{Feed, FeedState};
+use serde_json::Value;
+use tokio_util::sync::CancellationToken;
+
+use super::{
+    store::{Cache, Correction},
+    table::{Slot, Unreadable},
+    updater::{Data, decoded, keep_in_step},
+};
+use crate::{
+    model::{Key, Object},
+    schedule::Schedule,
+};
+
+/// What a cache has of one object.
+pub(crate) struct Cached {
+    /// Its uid and resourceVersion.
+    pub object: Option<(String, String)>,
+    /// The cache reflects every change up to this resourceVersion.
+    pub reflects: u64,
+}
+
+/// A cache, whatever its type.
+pub(crate) trait AnyCache: Send + Sync {
+    fn id(&self) -> u64;
+    fn feed(&self) -> &Feed;
+    /// Follows the feed in the background, until the cache is stopped or `stopped` is cancelled.
+    fn start(self: Arc<Self>, schedule: Arc<Schedule>, bus: Bus, stopped: CancellationToken);
+    /// Why the cache has neither loaded nor been refused, if so.
+    fn unsettled(&self) -> Option<String>;
+    fn keys(&self) -> Vec<Key>;
+    fn has_key(&self, key: &Key) -> bool;
+    fn cached(&self, key: &Key) -> Cached;
+    fn correction(&self, key: Key, object: Option<&Value>) -> Correction;
+}
+
+impl<T: Data> AnyCache for Cache<T> {
+    fn id(&self) -> u64 {
+        self.id
+    }
+
+    fn feed(&self) -> &Feed {
+        &self.feed
+    }
+
+    fn start(self: Arc<Self>, schedule: Arc<Schedule>, bus: Bus, stopped: CancellationToken) {
+        Task::spawn("cache", keep_in_step(self, schedule, bus, stopped)).detach();
+    }
+
+    fn unsettled(&self) -> Option<String> {
+        let state = self.state.read();
+        let settled = state.loaded || state.status.state == FeedState::Forbidden;
+        (!settled).then(|| format!("{} is {} ({})", self.feed, state.status.word(), state.status.detail))
+    }
+
+    fn keys(&self) -> Vec<Key> {
+        self.state.read().table.keys.keys().cloned().collect()
+    }
+
+    fn has_key(&self, key: &Key) -> bool {
+        self.state.read().table.keys.contains_key(key)
+    }
+
+    fn cached(&self, key: &Key) -> Cached {
+        let state = self.state.read();
+        let identity = state.table.objects.get(key).map(Slot::identity);
+        Cached {
+            object: identity.map(|(uid, version)| (uid.into(), version.into())),
+            reflects: state.reflects,
+        }
+    }
+
+    fn correction(&self, key: Key, object: Option<&Value>) -> Correction {
+        let slot: Option<Slot<T>> = object.map(|object| match decoded(|| Object::from_json(object)) {
+            Ok(object) => Slot::Known(Arc::new(object)),
+            Err(why) => Slot::Unreadable(Box::new(Unreadable {
+                uid: String::new(),
+                resource_version: String::new(),
+                why,
+                stand_in: self.state.read().table.objects.get(&key).and_then(Slot::placed_by).cloned(),
+            })),
+        });
+        Correction { store: self.id, key, slot: Box::new(slot) }
+    }
+}

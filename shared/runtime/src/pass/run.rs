@@ -1,0 +1,305 @@
+//! One pass over one key: wait for its own writes, decide, send the plan.
+
+use std::{
+    panic::AssertUnwindSafe,
+    sync::{Arc, LazyLock},
+    time::Duration,
+};
+
+use futures::FutureExt;
+use kubebus_bus::{Claim, delay_after};
+use kubebus_protocol::{
+    intent::{Cause, Verb},
+    reply::Refusal,
+};
+use kubebus_telemetry::{
+    conventions,
+    metrics::{self, Counter, Histogram, KeyValue},
+    trace,
+};
+use tokio::time::Instant;
+use tracing::{Instrument, Span};
+
+use super::{context::Context, reconcile::Reconcile};
+use crate::{
+    cache::Registry,
+    model::{Halt, Key, Plan, Stop},
+    schedule::{MAX_TRIGGERS, Part, Trigger},
+    write::{PATIENCE, PendingWrite, Writer},
+};
+
+const DECISION_TIME: Duration = Duration::from_secs(60);
+const MAX_ASKS: usize = 256;
+/// The ceiling while a server is unreachable, so that work resumes soon after it is back.
+const MAX_TRANSIENT_BACKOFF: Duration = Duration::from_secs(3);
+const MAX_TIMER: Duration = Duration::from_secs(365 * 24 * 3600);
+
+static PASSES: LazyLock<Counter<u64>> =
+    LazyLock::new(|| metrics::counter("kubebus.reconciles", "Passes over a key, by outcome"));
+static DURATION: LazyLock<Histogram<f64>> = LazyLock::new(|| {
+    metrics::duration("kubebus.reconcile.duration", "The time of one pass, its writes included")
+});
+static LATENCY: LazyLock<Histogram<f64>> = LazyLock::new(|| {
+    metrics::duration(
+        "kubebus.change_to_write.duration",
+        "From a change reaching a worker to its writes being done",
+    )
+});
+
+/// What is kept of a key between passes, while this replica owns it.
+#[derive(Default)]
+pub(crate) struct KeyState<M> {
+    memory: M,
+    pending: Vec<PendingWrite>,
+    /// The triggers of passes that did not finish, so that the eventual write names its real cause.
+    triggers: Vec<Arc<Trigger>>,
+    failures: u32,
+    /// The end of a pause that the writer asked for. A new change does not end the pause early. The key's
+    /// own timer does, because a heartbeat may depend on it.
+    not_before: Option<Instant>,
+}
+
+/// How a pass ended.
+pub(crate) struct End {
+    pub timer: Option<Instant>,
+    /// Whether nothing is left to wait for, so that a key which no longer exists can be forgotten.
+    pub settled: bool,
+}
+
+pub(crate) struct Pass {
+    pub registry: Arc<Registry>,
+    pub writer: Writer,
+    pub claim: Claim,
+    pub key: Key,
+}
+
+/// The wait after the `failures`th failure in a row: from 10 ms, doubling, less up to a quarter.
+fn backoff(failures: u32, ceiling: Duration) -> Duration {
+    delay_after(failures, Duration::from_millis(10), ceiling, 0.25)
+}
+
+/// Puts first the trigger that best explains a write: the oldest change, but not one that the key made.
+fn rank(triggers: &mut [Arc<Trigger>], is_echo: impl Fn(&Cause) -> bool) {
+    triggers.sort_by_key(|trigger| (trigger.cause.object.is_none(), is_echo(&trigger.cause)));
+}
+
+impl Pass {
+    pub async fn run<R: Reconcile>(
+        self,
+        reconciler: &R,
+        state: &mut KeyState<R::Memory>,
+        triggers: Vec<Arc<Trigger>>,
+    ) -> End {
+        state.triggers.extend(triggers);
+        rank(&mut state.triggers, |cause| state.pending.iter().any(|pending| pending.made(cause)));
+        state.triggers.truncate(MAX_TRIGGERS);
+        if let Some(until) = self.wait(state) {
+            return End { timer: Some(until), settled: false };
+        }
+        self.registry.schedule.lock().dependencies.forget(&self.key);
+        let span = self.span(&state.triggers);
+        self.reconcile(reconciler, state).instrument(span).await
+    }
+
+    /// Until when the key must wait for the writer or for its caches, unless they catch up sooner.
+    fn wait<M>(&self, state: &mut KeyState<M>) -> Option<Instant> {
+        // Each write that is not shown yet is noted and then checked again, so that its arrival is not missed.
+        state.pending.retain(|pending| !pending.is_shown());
+        state.pending.retain(|pending| {
+            self.registry.schedule.note(&self.key, Part::Version(&pending.key).of(pending.cache.id()));
+            !pending.is_shown()
+        });
+        let waits = state.pending.iter().map(|pending| pending.deadline).chain(state.not_before);
+        waits.filter(|until| *until > Instant::now()).min()
+    }
+
+    fn span(&self, triggers: &[Arc<Trigger>]) -> Span {
+        let span = tracing::info_span!(
+            parent: None,
+            "reconcile",
+            otel.kind = "consumer",
+            otel.status_code = tracing::field::Empty,
+            error.type = tracing::field::Empty,
+            messaging.system = "nats",
+            messaging.operation.name = "reconcile",
+            messaging.operation.type = "process",
+            kubebus.worker = self.writer.bus.identity().as_str(),
+            kubebus.key = self.key.as_str(),
+        );
+        if triggers.iter().all(|trigger| trigger.cause.trigger == "timer") {
+            trace::sample_as_heartbeat(&span);
+        }
+        let parents = Vec::from_iter(triggers.iter().filter_map(|trigger| trigger.traceparent.as_deref()));
+        trace::continue_from_any(&span, &parents);
+        span
+    }
+
+    async fn reconcile<R: Reconcile>(self, reconciler: &R, state: &mut KeyState<R::Memory>) -> End {
+        let began = Instant::now();
+        let mut cx = Context {
+            registry: self.registry,
+            writer: self.writer,
+            claim: self.claim,
+            key: self.key,
+            cause: state.triggers.first().map(|trigger| trigger.cause.clone()).unwrap_or_default(),
+            now: jiff::Timestamp::now(),
+            corrections: Vec::new(),
+            answers: Vec::new(),
+            pending: Default::default(),
+        };
+        let mut timer = None;
+        let mut wrote = false;
+        let result = async {
+            correct(&mut cx, &mut state.pending).await?;
+            let plan = decide(reconciler, &mut cx, &mut state.memory).await?;
+            timer = plan.again_in.map(|delay| Instant::now() + delay.min(MAX_TIMER));
+            wrote = !plan.intents.is_empty();
+            send(&cx, plan).await
+        };
+        let result = result.await;
+        for new in cx.pending.get_mut().drain(..) {
+            state.pending.retain(|old| old.key != new.key || old.cache.id() != new.cache.id());
+            state.pending.push(new);
+        }
+
+        let worker = KeyValue::new("worker", cx.writer.bus.identity().to_string());
+        let (outcome, retry) = match result {
+            Ok(()) => {
+                if let Some(first) =
+                    state.triggers.first().filter(|first| wrote && first.cause.object.is_some())
+                {
+                    LATENCY.record(first.at.elapsed().as_secs_f64(), std::slice::from_ref(&worker));
+                }
+                state.triggers = Vec::new();
+                state.failures = 0;
+                ("done", None)
+            }
+            Err(Halt(Stop::Unknown(unknown))) => {
+                tracing::debug!(key = %cx.key, "waiting: {unknown}");
+                ("unknown", None)
+            }
+            Err(halt) => fail(&cx, state, &halt, reconciler.max_backoff()),
+        };
+        state.not_before = state.not_before.map(|until| timer.map_or(until, |timer| until.min(timer)));
+        DURATION.record(began.elapsed().as_secs_f64(), std::slice::from_ref(&worker));
+        PASSES.add(1, &[worker, KeyValue::new("outcome", outcome)]);
+
+        // A key that no longer exists gets one more look, after which it can be forgotten.
+        let last_look =
+            (!state.pending.is_empty() && !cx.registry.has_key(&cx.key)).then(|| Instant::now() + PATIENCE);
+        let timer = [timer, retry, last_look].into_iter().flatten().min();
+        End { timer, settled: outcome == "done" && timer.is_none() }
+    }
+}
+
+/// Lays the API server's state over the objects that the caches are still late with.
+async fn correct(cx: &mut Context, pending: &mut Vec<PendingWrite>) -> Result<(), Refusal> {
+    while let Some(late) = pending.get(cx.corrections.len()) {
+        match late.correct(&cx.writer).await? {
+            Some(correction) => cx.corrections.push(correction),
+            None => _ = pending.remove(cx.corrections.len()),
+        }
+    }
+    Ok(())
+}
+
+async fn decide<R: Reconcile>(
+    reconciler: &R,
+    cx: &mut Context,
+    memory: &mut R::Memory,
+) -> Result<Plan, Halt> {
+    while cx.answers.len() <= MAX_ASKS {
+        let deciding = AssertUnwindSafe(async { reconciler.reconcile(cx, memory).await }).catch_unwind();
+        match tokio::time::timeout(DECISION_TIME, deciding).await {
+            Ok(Ok(Err(Halt(Stop::Ask(intent))))) => {
+                let answer = cx.send((*intent).clone()).await;
+                cx.answers.push((*intent, answer));
+            }
+            Ok(Ok(decided)) => return decided,
+            Ok(Err(panic)) => {
+                *memory = R::Memory::default();
+                let text = panic
+                    .downcast_ref::<String>()
+                    .map(String::as_str)
+                    .or(panic.downcast_ref::<&str>().copied());
+                return Err(Halt::failed(format_args!("the worker panicked: {}", text.unwrap_or_default())));
+            }
+            Err(_) => return Err(Halt::failed(format_args!("no decision within {DECISION_TIME:?}"))),
+        }
+    }
+    Err(Halt::failed(format_args!("the pass asked more than {MAX_ASKS} questions")))
+}
+
+async fn send(cx: &Context, plan: Plan) -> Result<(), Halt> {
+    let mut lost_event = None;
+    let mut intents = plan.intents.into_iter();
+    while let Some(intent) = intents.next() {
+        let verb = intent.verb;
+        let target = intent.target.clone();
+        match cx.send(intent).await {
+            Ok(_) => {}
+            Err(refusal) if verb == Verb::Event && refusal.code.is_transient() => lost_event = Some(refusal),
+            Err(refusal) if verb == Verb::Event => {
+                tracing::warn!(key = %cx.key, "cannot record an Event: {refusal}")
+            }
+            Err(mut refusal) => {
+                for heartbeat in intents.filter(|later| later.heartbeat && refusal.code.is_guard()) {
+                    _ = cx.send(heartbeat).await;
+                }
+                refusal.message = format!("{} of {target}: {}", verb.as_str(), refusal.message);
+                return Err(refusal.into());
+            }
+        }
+    }
+    lost_event.map_or(Ok(()), |refusal| Err(refusal.into()))
+}
+
+/// Logs a failure, and gives its outcome and when to try again.
+fn fail<M>(
+    cx: &Context,
+    state: &mut KeyState<M>,
+    halt: &Halt,
+    longest: Duration,
+) -> (&'static str, Option<Instant>) {
+    state.failures = state.failures.saturating_add(1);
+    let (outcome, ceiling, expected) = match &halt.0 {
+        Stop::Refused(refusal) => {
+            let longest_pause = if refusal.code.is_guard() { longest } else { Duration::MAX };
+            state.not_before = Some(Instant::now() + refusal.retry_after().min(longest_pause));
+            let transient = refusal.code.is_transient();
+            let ceiling = if transient { MAX_TRANSIENT_BACKOFF.min(longest) } else { longest };
+            (refusal.code.as_str(), ceiling, transient || refusal.code.is_stale_read())
+        }
+        _ => ("failed", longest, false),
+    };
+    conventions::failed(&Span::current(), outcome);
+    let worker = cx.writer.bus.identity().as_str();
+    // Races and outages hit many keys at once, so they are worth a line only once they last.
+    if state.failures.is_power_of_two() && (!expected || state.failures >= 32) {
+        tracing::warn!(worker, key = %cx.key, attempt = state.failures, "reconcile failed: {halt}");
+    } else {
+        tracing::debug!(worker, key = %cx.key, attempt = state.failures, "reconcile failed: {halt}");
+    }
+    (outcome, Some(Instant::now() + backoff(state.failures, ceiling)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const MAX_BACKOFF: Duration = Duration::from_secs(30);
+
+    #[test]
+    fn the_echo_of_a_write_does_not_hide_a_change_that_was_merged_with_it() {
+        let change = |version| Trigger::new(Cause::change(Default::default(), version, false), None);
+        let mut triggers = [Trigger::plain("timer"), change("7"), change("8"), change("9")];
+        rank(&mut triggers, |cause| cause.resource_version == "7");
+        assert_eq!(triggers.map(|trigger| trigger.cause.resource_version.clone()), ["8", "9", "7", ""]);
+    }
+
+    #[test]
+    fn backoff_starts_at_10_ms_and_stops_at_its_ceiling() {
+        assert!((7..=10).contains(&backoff(1, MAX_BACKOFF).as_millis()));
+        assert!((MAX_BACKOFF * 3 / 4..=MAX_BACKOFF).contains(&backoff(u32::MAX, MAX_BACKOFF)));
+    }
+}

@@ -1,0 +1,10 @@
+//! Sending intents to the writer, and remembering them until the caches show them.
+
+mod client;
+mod exchange;
+mod pending;
+mod shadow;
+
+pub use client::Writer;
+pub(crate) use client::{decode, found};
+pub(crate) use pending::{PATIENCE, PendingWrite};
