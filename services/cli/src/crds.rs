@@ -7,7 +7,7 @@ use std::{
 };
 
 use http::{Method, Request, header};
-use kubebus_kube::Api;
+use kubebus_kube::{Api, Found};
 use serde_json::{Value, json};
 
 use crate::Error;
@@ -107,10 +107,10 @@ fn is_ours(crd: &Value) -> bool {
     crd["spec"]["versions"].as_array().is_some_and(|versions| versions.iter().all(is_signed))
 }
 
-/// Guards a CRD, because what is printed may be applied at another time or to another cluster.
+/// Adds fields that keep a CRD from replacing another, because what is printed may be applied at another time or to another cluster.
 fn manifest(Wanted { mut crd, installed }: Wanted) -> Value {
-    // The guards below let a file write again to a CRD that began as ours. If the other project has taken
-    // that over, this clashes with its conversion webhook.
+    // The other two fields still let this file overwrite a CRD that began as ours. If the other project has
+    // replaced that one since, this field clashes with its conversion webhook, and the write is refused.
     crd["spec"]["conversion"] = json!({"strategy": "None"});
     match installed {
         // Not the resourceVersion: kubectl would record that, and fail on the next manifest that lacks it.
@@ -166,20 +166,12 @@ async fn install_all(api: &Api, wanted: Vec<Wanted>) -> Result<(), Error> {
 /// Waits until discovery lists a CRD's kind, which is what clients go by.
 async fn served(api: &Api, crd: &Value) -> Result<(), Error> {
     let spec = &crd["spec"];
-    let [group, version] =
-        [&spec["group"], &spec["versions"][0]["name"]].map(|part| part.as_str().unwrap_or_default());
-    loop {
-        let listed: Value = api.get(&format!("/apis/{group}/{version}")).await?.unwrap_or_default();
-        if listed["resources"]
-            .as_array()
-            .into_iter()
-            .flatten()
-            .any(|kind| kind["name"] == spec["names"]["plural"])
-        {
-            return Ok(());
-        }
+    let [group, version, kind] = [&spec["group"], &spec["versions"][0]["name"], &spec["names"]["kind"]]
+        .map(|part| part.as_str().unwrap_or_default());
+    while !matches!(api.look_up(group, version, kind).await?, Found::Served(_)) {
         tokio::time::sleep(Duration::from_millis(50)).await;
     }
+    Ok(())
 }
 
 #[cfg(test)]

@@ -7,6 +7,7 @@ use kubebus_protocol::{
     guard::{HeldBy, Hold, OPERATOR, Order, Report},
     member::MemberState,
     names::Name,
+    profile::Profile,
 };
 
 use crate::Error;
@@ -42,12 +43,10 @@ pub async fn pause(Pause { worker, reason, bus }: Pause) -> Result<ExitCode, Err
     confirm(&bus, &worker, |hold| hold.is_some_and(|hold| hold.by == HeldBy::Operator)).await?;
     let already = if before.is_some_and(|hold| hold.by == HeldBy::Operator) { "was already" } else { "is" };
     println!("{worker} {already} paused; `kubebus resume {worker}` lets it write again");
-    match worker.as_str() {
-        "lease-renewer" => {
-            eprintln!("warning: its Leases are not renewed, so its nodes will become NotReady")
-        }
-        "leader-pool" => eprintln!("warning: its Leases are not renewed, so every pool will lose its leader"),
-        _ => {}
+    if let Some(harm) =
+        Profile::find(kubebus_profiles::BUILT_IN, &worker).and_then(|profile| profile.harm_of_pause)
+    {
+        eprintln!("warning: {harm}");
     }
     let bucket = format!("KV_{}", bus.subjects().bucket(&worker));
     if let Err(BusError::NoStream) = bus.stream_state(&bucket).await {

@@ -13,7 +13,7 @@ mod up;
 
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 use tokio::runtime::Builder;
 
 use crate::{
@@ -31,8 +31,8 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 fn main() -> ExitCode {
     kubebus_telemetry::install_crypto_provider();
     let command = Cli::parse().command;
-    // Handing each message from thread to thread costs a service a fifth more CPU. It scales by replicas.
-    // A command that prints may wait for its reader, and must answer NATS meanwhile.
+    // A service runs on one thread and scales by replicas: with more, it spends a fifth more CPU on handing
+    // messages between them. A command that prints needs more, to answer NATS while its reader is slow.
     let threads = matches!(command, Command::Up(_) | Command::Inspect(_))
         || std::env::var_os("TOKIO_WORKER_THREADS").is_some();
     let mut runtime = if threads { Builder::new_multi_thread() } else { Builder::new_current_thread() };
@@ -46,7 +46,7 @@ fn main() -> ExitCode {
 async fn run(command: Command) -> Result<ExitCode, Error> {
     match command {
         Command::Up(options) => up::run(*options).await,
-        Command::Inspect(command) => inspect::run(command).await,
+        Command::Inspect(command) => inspect::run(command, Cli::command).await,
         Command::Crds(options) => crds::run(options).await,
         Command::Pause(options) => hold::pause(options).await,
         Command::Resume(options) => hold::resume(options).await,

@@ -44,7 +44,8 @@ pub async fn run(Options { mut http_addr }: Options) -> Result<ExitCode, Error> 
 }
 
 async fn ask(address: SocketAddr) -> std::io::Result<String> {
-    let (mut stream, mut answer) = (TcpStream::connect(address).await?, String::new());
+    let mut stream = TcpStream::connect(address).await?;
+    let mut answer = String::new();
     stream.write_all(b"GET /readyz HTTP/1.0\r\n\r\n").await?;
     stream.take(MAX_ANSWER).read_to_string(&mut answer).await?;
     Ok(answer)

@@ -93,7 +93,8 @@ pub async fn run(Options { only, nats_server, services, process }: Options) -> R
         }
         // Workers stop first, as they need the writer to finish what they have in flight.
         let mut groups = [true, false].map(|workers| {
-            let (mut host, mut tasks) = (host.clone(), JoinSet::new());
+            let mut tasks = JoinSet::new();
+            let mut host = host.clone();
             host.shutdown = CancellationToken::new();
             host.shadow &= workers;
             let chosen = Service::value_variants()

@@ -3,7 +3,7 @@
 //! Every replica hears every want, so they all know the same feeds with nothing stored; claims then give
 //! each feed to one of them.
 
-mod checkup;
+mod doctor;
 mod kinds;
 mod object;
 mod relay;
@@ -13,12 +13,11 @@ mod wants;
 use std::{collections::BTreeMap, time::Duration};
 
 use futures::StreamExt;
-use kubebus_bus::{Bus, Claims, Held, Host, Member, Role};
+use kubebus_bus::{Bus, Claims, Host, Member, Owned, Role, Task, duration_within};
 pub use kubebus_kube::Error;
 use kubebus_kube::{Api, Identity};
-use kubebus_protocol::{member::ClaimRef, reply::Done, shard::Spread};
+use kubebus_protocol::{member::ClaimRef, profile::Profile, reply::Done, shard::Spread};
 use tokio::time::{Instant, MissedTickBehavior};
-use tokio_util::task::AbortOnDropHandle;
 
 use crate::wants::Wants;
 
@@ -29,29 +28,34 @@ use crate::wants::Wants;
 #[non_exhaustive]
 pub struct Options {
     /// How long a feed outlives the last worker that wanted it
-    #[arg(long, env = "KUBEBUS_RETIRE_AFTER", default_value = "10m", value_parser = retire_after, value_name = "DURATION")]
+    #[arg(long, env = "KUBEBUS_RETIRE_AFTER", default_value = "10m", value_parser = duration_within("5s"..), value_name = "DURATION")]
     pub retire_after: Duration,
 }
 
-fn retire_after(text: &str) -> Result<Duration, String> {
-    let after =
-        humantime::parse_duration(text).map_err(|error| format!("{error}; write it as 30s or 10m"))?;
-    if after < Duration::from_secs(5) { Err("it must be at least 5s".into()) } else { Ok(after) }
+/// Runs one replica until the host shuts down. It answers `kubebus doctor` for the built-in workers.
+pub async fn run(host: Host, options: Options, kubernetes: kubebus_kube::Options) -> Result<(), Error> {
+    run_with(host, options, kubernetes, kubebus_profiles::BUILT_IN).await
 }
 
-/// Runs one replica until the host shuts down.
-pub async fn run(host: Host, options: Options, kubernetes: kubebus_kube::Options) -> Result<(), Error> {
+/// As [`run`], with the workers in `profiles` as the built-in ones.
+pub async fn run_with(
+    host: Host,
+    options: Options,
+    kubernetes: kubebus_kube::Options,
+    profiles: &'static [Profile],
+) -> Result<(), Error> {
     let started = host.health.check("watcher");
     let api = Api::new(&kubernetes).await?;
     let Some(bus) = host.connect("watcher", Role::Core).await? else { return Ok(()) };
     let established = host.shutdown.run_until_cancelled(Identity::establish(&api, &bus, &host.health)).await;
     let Some(identity) = established.transpose()? else { return Ok(()) };
-    // It stays cold until the identity's next check, by when it has heard of every feed.
+    // It joins cold, and the identity's next check warms it. By then it has heard every worker's wants.
     let member = Member::join(&bus, host.member, env!("CARGO_PKG_VERSION"), true, &host.health);
-    let (for_kinds, for_checkups) = (api.clone(), api.clone());
+    let for_kinds = api.clone();
+    let for_doctor = api.clone();
     let _answering = [
         bus.answer("kind", move |lookup| kinds::look_up(for_kinds.clone(), lookup)),
-        bus.answer("checkup", move |checkup| checkup::run(for_checkups.clone(), checkup)),
+        bus.answer("checkup", move |checkup| doctor::run(for_doctor.clone(), profiles, checkup)),
     ];
     let wants = Wants::new(kubernetes.allow_kinds, options.retire_after);
     let watcher = Watcher { api, bus, wants, relays: BTreeMap::new() };
@@ -69,15 +73,16 @@ struct Watcher {
     api: Api,
     bus: Bus,
     wants: Wants,
-    relays: BTreeMap<String, (ClaimRef, AbortOnDropHandle<()>)>,
+    relays: BTreeMap<String, (ClaimRef, Task)>,
 }
 
 impl Watcher {
     async fn serve(mut self, member: &Member, retire_after: Duration) -> Result<(), Error> {
         let subscribing = self.bus.client().subscribe(self.bus.subjects().scoped("want.*.*")).await;
-        let mut requests = subscribing.map_err(|error| kubebus_bus::Error::Client(error.to_string()))?;
+        let mut requests = subscribing.map_err(kubebus_bus::Error::nats)?;
         let claims = Claims::start(member, Spread::Independent);
-        let (mut held, standing) = (claims.held(), member.standing());
+        let mut owned = claims.owned();
+        let standing = member.standing();
         let mut sweeps = tokio::time::interval((retire_after / 4).min(Duration::from_secs(30)));
         sweeps.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let mut _sweeping = None;
@@ -94,29 +99,28 @@ impl Watcher {
                     }
                     self.bus.reply(reply, answer.map(|_| Done::default())).await;
                 }
-                Ok(()) = held.changed() => self.relay(&held.borrow_and_update()),
+                Ok(()) = owned.changed() => self.relay(&owned.borrow_and_update()),
                 _ = sweeps.tick() => {
                     let standing = standing.borrow().clone();
                     let listening = if standing.is_acting() { standing.steady_since.elapsed() } else { Duration::ZERO };
                     let retired = self.wants.retire(Instant::now(), listening);
                     claims.want(self.wants.ids());
-                    _sweeping = Some(AbortOnDropHandle::new(tokio::spawn(sweep(self.bus.clone(), retired))));
+                    _sweeping = Some(Task::spawn("sweep", sweep(self.bus.clone(), retired)));
                 }
             }
         }
     }
 
-    /// Relays exactly the feeds whose claims are held. A relay can be stopped at any point, as a batch is
+    /// Relays exactly the feeds whose claims are owned. A relay can be stopped at any point, as a batch is
     /// stored whole or not at all.
-    fn relay(&mut self, held: &Held) {
-        self.relays.retain(|id, (tenure, _)| held.get(id).is_some_and(|claim| claim.reference() == tenure));
-        for (id, claim) in held {
-            if let (false, Some(wanted)) = (self.relays.contains_key(id), self.wants.get(id)) {
+    fn relay(&mut self, owned: &Owned) {
+        self.relays.retain(|id, (taken, _)| owned.get(id).is_some_and(|claim| claim.reference() == taken));
+        for (id, claim) in owned {
+            if !self.relays.contains_key(id)
+                && let Some(wanted) = self.wants.get(id)
+            {
                 let relay = relay::run(self.api.clone(), self.bus.clone(), claim.clone(), wanted.clone());
-                self.relays.insert(
-                    id.clone(),
-                    (claim.reference().clone(), AbortOnDropHandle::new(tokio::spawn(relay))),
-                );
+                self.relays.insert(id.clone(), (claim.reference().clone(), Task::spawn("relay", relay)));
             }
         }
     }

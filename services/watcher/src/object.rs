@@ -12,18 +12,18 @@ use serde_json::{Map, Value, value::RawValue};
 /// The metadata that identifies a version of an object.
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub(crate) struct Identity {
+pub(crate) struct ObjectVersion {
     pub namespace: String,
     pub name: String,
     pub uid: String,
     pub resource_version: String,
 }
 
-impl Identity {
+impl ObjectVersion {
     pub fn of(object: &RawValue) -> Result<Self, Failure> {
         #[derive(Deserialize)]
         struct Object {
-            metadata: Identity,
+            metadata: ObjectVersion,
         }
         Ok(serde_json::from_str::<Object>(object.get()).map_err(Failure::garbled)?.metadata)
     }
@@ -55,8 +55,17 @@ impl Identity {
             }
         };
         let Self { namespace, name, uid, resource_version } = self;
-        let (api_version, body) = (api_version.into(), body.unwrap_or_default().into());
-        Change { op, namespace, name, uid, resource_version, api_version, traceparent: None, body }
+        let body = body.unwrap_or_default().into();
+        Change {
+            op,
+            namespace,
+            name,
+            uid,
+            resource_version,
+            api_version: api_version.into(),
+            traceparent: None,
+            body,
+        }
     }
 }
 
@@ -68,7 +77,7 @@ mod tests {
 
     fn put(json: String) -> (Op, Value) {
         let object = RawValue::from_string(json).unwrap();
-        let change = Identity::of(&object).unwrap().change(Op::Put, &object, "g/v1", "Thing");
+        let change = ObjectVersion::of(&object).unwrap().change(Op::Put, &object, "g/v1", "Thing");
         (change.op, codec::decode(&change.body).unwrap())
     }
 

@@ -6,17 +6,17 @@ use std::time::Duration;
 
 use http::{Request, header::ACCEPT};
 use http_body_util::BodyExt;
-use kubebus_bus::feed::Change;
+use kubebus_bus::{Task, feed::Change};
 use kubebus_kube::{Api, Failure, Resource, Status, query};
 use kubebus_protocol::feed::{Feed, Op};
 use kubebus_telemetry::trace;
 use serde::Deserialize;
 use serde_json::value::RawValue;
 use tokio::sync::mpsc;
-use tokio_util::task::AbortOnDropHandle;
+
 use tracing::Span;
 
-use crate::object::Identity;
+use crate::object::ObjectVersion;
 
 const PAGE: &str = "500";
 const LIST_TIME: Duration = Duration::from_secs(90);
@@ -60,7 +60,7 @@ pub(crate) enum Event {
 /// An open watch. Its events end when it is due for renewal.
 pub(crate) struct Watch {
     pub events: mpsc::Receiver<Event>,
-    _reader: AbortOnDropHandle<()>,
+    _reader: Task,
 }
 
 impl Source {
@@ -92,7 +92,7 @@ impl Source {
     /// Whether the server is now behind `version`, as after a restore of etcd. A watch from a future
     /// version gives no error, only silence.
     pub async fn is_behind(&self, version: &str) -> Result<bool, Failure> {
-        // Other selectors would make the server scan; a name may be all that RBAC grants.
+        // A selector would make the server scan every object. One on the name is kept, as RBAC may grant only that.
         let name = if self.feed.is_named() { &self.feed.fields } else { "" };
         let parameters = [("fieldSelector", name), ("limit", "1")];
         let page = tokio::time::timeout(OPEN_TIME, self.page(&parameters, true))
@@ -114,19 +114,21 @@ impl Source {
             ("timeoutSeconds", &seconds),
         ];
         let request = self.request(&parameters, self.feed.metadata_only.then_some("PartialObjectMetadata"));
-        let (body, source) = (self.api.open(request, OPEN_TIME).await?.into_body(), self.clone());
+        let body = self.api.open(request, OPEN_TIME).await?.into_body();
+        let source = self.clone();
         let (sender, events) = mpsc::channel(QUEUE);
-        let reader = tokio::spawn(async move {
+        let reader = Task::spawn("watch", async move {
             let read = tokio::time::timeout(WATCH_TIME + WATCH_GRACE, source.read(body, &sender)).await;
             if let Err(failure) = read.unwrap_or(Err(Failure::Timeout)) {
                 _ = sender.send(Event::Failed(failure)).await;
             }
         });
-        Ok(Watch { events, _reader: AbortOnDropHandle::new(reader) })
+        Ok(Watch { events, _reader: reader })
     }
 
     async fn read(&self, mut body: kube::client::Body, events: &mpsc::Sender<Event>) -> Result<(), Failure> {
-        let (mut line, id) = (Vec::new(), self.feed.id());
+        let id = self.feed.id();
+        let mut line = Vec::new();
         while let Some(frame) = body.frame().await {
             let Ok(data) = frame.map_err(Failure::garbled)?.into_data() else { continue };
             for piece in data.split_inclusive(|byte| *byte == b'\n') {
@@ -152,14 +154,14 @@ impl Source {
         let op = match r#type {
             "ADDED" | "MODIFIED" => Op::Put,
             "DELETED" => Op::Delete,
-            "BOOKMARK" => return Ok(Event::Bookmark(Identity::of(object)?.resource_version)),
+            "BOOKMARK" => return Ok(Event::Bookmark(ObjectVersion::of(object)?.resource_version)),
             _ => {
                 return Err(Failure::Refused(
                     serde_json::from_str::<Box<Status>>(object.get()).map_err(Failure::garbled)?,
                 ));
             }
         };
-        let identity = Identity::of(object)?;
+        let version = ObjectVersion::of(object)?;
         let span = tracing::info_span!(
             parent: None,
             "watch event",
@@ -171,13 +173,13 @@ impl Source {
             messaging.operation.type = "send",
             kubebus.op = op.as_str(),
             kubebus.kind = self.feed.kind,
-            kubebus.namespace = identity.namespace,
-            kubebus.name = identity.name,
+            kubebus.namespace = version.namespace,
+            kubebus.name = version.name,
         );
         if self.feed.kind == "Lease" {
             trace::sample_as_heartbeat(&span);
         }
-        let mut change = identity.change(op, object, &self.resource.api_version, &self.feed.kind);
+        let mut change = version.change(op, object, &self.resource.api_version, &self.feed.kind);
         change.traceparent = trace::parent_of(&span);
         span.in_scope(|| {
             tracing::debug!(

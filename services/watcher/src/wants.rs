@@ -75,7 +75,8 @@ impl Wants {
     pub fn retire(&mut self, now: Instant, listening: Duration) -> impl Fn(&Feed) -> bool + use<> {
         let certain = listening > self.retire_after;
         self.feeds.retain(|_, wanted| !certain || now - wanted.heard <= self.retire_after);
-        let (ids, allowed) = (self.ids(), self.allowed.clone());
+        let ids = self.ids();
+        let allowed = self.allowed.clone();
         move |feed| {
             allowed.check(&feed.group, &feed.kind).is_err() || (certain && !ids.contains(feed.id().as_str()))
         }
@@ -94,7 +95,8 @@ mod tests {
 
     #[test]
     fn a_want_must_be_allowed_and_be_for_the_feed_of_its_subject() {
-        let (mut wants, now) = (Wants::new("*".parse().unwrap(), MINUTE), Instant::now());
+        let mut wants = Wants::new("*".parse().unwrap(), MINUTE);
+        let now = Instant::now();
         assert_eq!(wants.hear("Pod", want("Pod"), now), Ok(true));
         assert_eq!(wants.hear("Pod", want("Pod"), now), Ok(false));
         assert_eq!(wants.hear("Pod", want("Node"), now).unwrap_err().code, Code::Invalid);
@@ -104,7 +106,8 @@ mod tests {
 
     #[test]
     fn silence_retires_a_feed_only_if_this_replica_was_listening() {
-        let (mut wants, start) = (Wants::new("*".parse().unwrap(), MINUTE), Instant::now());
+        let mut wants = Wants::new("*".parse().unwrap(), MINUTE);
+        let start = Instant::now();
         wants.hear("Pod", want("Pod"), start).unwrap();
         wants.hear("Node", want("Node"), start + 2 * MINUTE).unwrap();
         let mut retired = |listening| {

@@ -343,7 +343,8 @@ mod tests {
             ("claim.b", json!({"member": ""})),
         ]);
         view.synced = true;
-        let (mut me, start) = (Standing::new(false), Instant::now());
+        let mut me = Standing::new(false);
+        let start = Instant::now();
         let revoked = |view: &View, me: &Standing, seconds: u32| {
             Vec::from_iter(
                 silent(view, me, 3 * SECOND, start + seconds * SECOND).into_iter().map(|found| found.0),

@@ -20,7 +20,7 @@ use serde::{Deserialize, de::DeserializeOwned};
 
 use crate::{Error, Options};
 
-const SHORT_CALL: Duration = Duration::from_secs(10);
+pub(crate) const SHORT_CALL: Duration = Duration::from_secs(10);
 /// Above a page of 500 objects of the largest size that etcd stores.
 const MAX_ANSWER: usize = 1 << 30;
 
@@ -39,7 +39,7 @@ pub struct Answer {
     pub warnings: Vec<String>,
 }
 
-/// The API server's account of a refusal.
+/// The API server's account of a refusal. Unlike kube's type of this name, it includes the headers.
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default)]
 #[non_exhaustive]
@@ -163,8 +163,8 @@ impl Api {
 
     /// Begins the telemetry of a request, and passes its trace on to the API server.
     fn observe(&self, request: &mut Request<Vec<u8>>) -> HttpCall {
-        let (scheme, host) =
-            (self.server.scheme_str().unwrap_or("https"), self.server.host().unwrap_or_default());
+        let scheme = self.server.scheme_str().unwrap_or("https");
+        let host = self.server.host().unwrap_or_default();
         let port = self.server.port_u16().unwrap_or(if scheme == "http" { 80 } else { 443 });
         let url = || {
             format!("{scheme}://{host}:{port}{}{}", self.server.path().trim_end_matches('/'), request.uri())
@@ -198,7 +198,8 @@ impl Api {
             if response.status().is_success() {
                 return Ok(response);
             }
-            let (code, warnings) = (response.status().as_u16(), warnings(&response));
+            let code = response.status().as_u16();
+            let warnings = warnings(&response);
             let wait = response
                 .headers()
                 .get(header::RETRY_AFTER)
@@ -240,7 +241,7 @@ impl Api {
         }
     }
 
-    /// Fails unless the server is ready. One that hides its readiness from us is taken at its word.
+    /// Fails unless the server is ready. If it does not let us read `/readyz`, it counts as ready.
     pub(crate) async fn check_ready(&self) -> Result<(), Failure> {
         match self.call(Request::get("/readyz").body(Vec::new()), SHORT_CALL).await {
             Err(failure) if failure.code() >= 500 => {

@@ -1,9 +1,11 @@
 //! Finding where a kind is served.
 
+use http::{Request, header::ACCEPT};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{APIGroup, APIResourceList};
+use kube::core::discovery::v2::{ACCEPT_AGGREGATED_DISCOVERY_V2, APIGroupDiscovery, APIGroupDiscoveryList};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
-use serde::Deserialize;
 
-use crate::{Api, Failure};
+use crate::{Api, Failure, api::SHORT_CALL};
 
 const SEGMENT: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_');
 
@@ -50,30 +52,6 @@ impl Resource {
     }
 }
 
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-struct Group {
-    versions: Vec<Version>,
-}
-
-#[derive(Deserialize)]
-struct Version {
-    version: String,
-}
-
-#[derive(Default, Deserialize)]
-struct Resources {
-    #[serde(default)]
-    resources: Vec<Entry>,
-}
-
-#[derive(Deserialize)]
-struct Entry {
-    name: String,
-    kind: String,
-    namespaced: bool,
-}
-
 impl Api {
     /// Looks for a kind at `version`, or if that is empty at the most preferred version that has it.
     ///
@@ -93,7 +71,7 @@ impl Api {
     pub async fn look_up(&self, group: &str, version: &str, kind: &str) -> Result<Found, Failure> {
         let mut versions = vec!["v1".to_owned()];
         if !group.is_empty() {
-            let Some(found) = self.get::<Group>(&format!("/apis/{group}")).await? else {
+            let Some(found) = self.get::<APIGroup>(&format!("/apis/{group}")).await? else {
                 return Ok(Found::Absent);
             };
             versions = found.versions.into_iter().map(|served| served.version).collect();
@@ -101,7 +79,7 @@ impl Api {
         versions.sort_by_key(|served| served != version);
         for served in versions {
             let api_version = if group.is_empty() { served.clone() } else { format!("{group}/{served}") };
-            let Resources { resources } = self.get(&root(&api_version)).await?.unwrap_or_default();
+            let APIResourceList { resources, .. } = self.get(&root(&api_version)).await?.unwrap_or_default();
             let Some(entry) = resources.iter().find(|entry| entry.kind == kind && !entry.name.contains('/'))
             else {
                 continue;
@@ -111,15 +89,29 @@ impl Api {
             }
             let below =
                 resources.iter().filter_map(|other| other.name.strip_prefix(&entry.name)?.strip_prefix('/'));
-            let (plural, subresources) = (entry.name.clone(), below.map(String::from).collect());
+
             return Ok(Found::Served(Resource {
                 api_version,
-                plural,
+                plural: entry.name.clone(),
                 namespaced: entry.namespaced,
-                subresources,
+                subresources: below.map(String::from).collect(),
             }));
         }
         Ok(Found::Absent)
+    }
+
+    /// Every API group with all its kinds, in the order that kubectl prefers. The answer is large, so use
+    /// [`Self::find`] for a kind whose group is known.
+    pub async fn groups(&self) -> Result<Vec<APIGroupDiscovery>, Failure> {
+        let mut groups = Vec::new();
+        for root in ["/api", "/apis"] {
+            let request = Request::get(root).header(ACCEPT, ACCEPT_AGGREGATED_DISCOVERY_V2).body(Vec::new());
+            let answer = self.call(request, SHORT_CALL).await?;
+            let list: APIGroupDiscoveryList =
+                serde_json::from_slice(&answer.body).map_err(Failure::garbled)?;
+            groups.extend(list.items);
+        }
+        Ok(groups)
     }
 }
 

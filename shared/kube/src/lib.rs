@@ -1,6 +1,7 @@
 //! What the watcher and the writer share, and no worker has: a Kubernetes client, discovery, the allow
 //! list, and the check that a bus and a cluster belong together.
 
+mod access;
 mod allow;
 mod api;
 mod discovery;
@@ -8,6 +9,7 @@ mod identity;
 
 use std::path::PathBuf;
 
+pub use access::Right;
 pub use allow::AllowList;
 pub use api::{Answer, Api, Failure, Status, query};
 pub use discovery::{Found, Resource};
@@ -30,7 +32,7 @@ pub struct Options {
     pub allow_kinds: AllowList,
 }
 
-/// Why the watcher or the writer cannot run. Whatever waiting can mend is waited for instead.
+/// Why the watcher or the writer cannot run. A server that is down is no error: they wait for it.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {

@@ -61,7 +61,8 @@ impl Record {
     /// The record of `request` and its outcome. Text that the worker chose is cut to 1 KiB.
     pub fn new(worker: &Name, request: &Request, outcome: &Result<Done, Refusal>, time: Timestamp) -> Self {
         let cut = |text: &str| text[..text.floor_char_boundary(1024)].to_owned();
-        let (intent, done) = (&request.intent, outcome.as_ref().ok());
+        let intent = &request.intent;
+        let done = outcome.as_ref().ok();
         let mut target = intent.target.clone();
         if let Some(done) = done.filter(|_| target.name.is_empty()) {
             target.name.clone_from(&done.name);
@@ -72,7 +73,8 @@ impl Record {
             && target.is_secret()
             && matches!(refusal.code, Code::Invalid | Code::Forbidden | Code::Unavailable)
         {
-            (refusal.message, refusal.warnings) = ("the message is not kept for a Secret".into(), Vec::new());
+            refusal.message = "the message is not kept for a Secret".into();
+            refusal.warnings = Vec::new();
         }
         Self {
             time,

@@ -138,7 +138,8 @@ impl Diff {
             Value::Null => Some(&[][..]),
             _ => side.as_array().map(Vec::as_slice),
         });
-        let (old, new) = (old?, new?);
+        let old = old?;
+        let new = new?;
         if old.is_empty() && new.is_empty() {
             return None;
         }
@@ -324,18 +325,19 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::seeded())]
+            #![proptest_config(crate::seeded())]
 
-        #[test]
-        fn a_diff_is_empty_only_for_equal_values_and_reverses(a in values(), b in values()) {
-            let (forth, back) = (Diff::between(&a, &b), Diff::between(&b, &a));
-            prop_assert_eq!(forth.fields.is_empty(), a == b);
-            prop_assert_eq!(forth.fields.len(), back.fields.len());
-            for Field { path, before, after } in forth.fields {
-                prop_assert_ne!(&before, &after);
-                let reversed = Field { path, before: after, after: before };
-                prop_assert!(back.fields.contains(&reversed));
+            #[test]
+            fn a_diff_is_empty_only_for_equal_values_and_reverses(a in values(), b in values()) {
+    let forth = Diff::between(&a, &b);
+    let back = Diff::between(&b, &a);
+                prop_assert_eq!(forth.fields.is_empty(), a == b);
+                prop_assert_eq!(forth.fields.len(), back.fields.len());
+                for Field { path, before, after } in forth.fields {
+                    prop_assert_ne!(&before, &after);
+                    let reversed = Field { path, before: after, after: before };
+                    prop_assert!(back.fields.contains(&reversed));
+                }
             }
         }
-    }
 }

@@ -1,9 +1,10 @@
 //! What the watcher and the writer are told about a worker that ships with them.
 //!
-//! They name no worker themselves. Each worker's crate exports a [`Profile`], and the program that runs
-//! the watcher or the writer hands those in.
+//! They name no worker themselves. The program that runs them hands in a [`Profile`] for each.
 
 use serde_json::Value;
+
+use crate::names::Name;
 
 /// A worker's name, its default limits, and what `kubebus doctor` checks for it.
 #[derive(Clone, Copy, Debug)]
@@ -47,6 +48,11 @@ impl Profile {
     /// As [`Self::named`], for a worker that writes once for each node or pod, and so thousands at once.
     pub const fn bulk(name: &'static str) -> Self {
         Self { write_budget: 1000, ..Self::named(name) }
+    }
+
+    /// The profile of `worker`, if it has one.
+    pub fn find<'a>(profiles: &'a [Self], worker: &Name) -> Option<&'a Self> {
+        profiles.iter().find(|profile| profile.name == worker.as_str())
     }
 }
 

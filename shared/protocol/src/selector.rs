@@ -74,7 +74,8 @@ fn requirement(text: &str) -> Option<(String, Test)> {
         return is_key(key).then(|| (key.into(), Test::Absent));
     }
     let end = text.find(|c: char| c.is_whitespace() || "=!<>".contains(c)).unwrap_or(text.len());
-    let (key, rest) = (&text[..end], text[end..].trim());
+    let key = &text[..end];
+    let rest = text[end..].trim();
     let set = |list: &str| values(list.trim().strip_prefix('(')?.strip_suffix(')')?.split(','));
     let test = if rest.is_empty() {
         Test::Present

@@ -116,8 +116,9 @@ impl Subjects {
 
     /// The subject of the audit records of one object. The API version plays no part.
     pub fn audit(&self, target: &Target) -> String {
-        let (kind, namespace, name) =
-            (token(&target.kind_name()), token(&target.namespace), token(&target.name));
+        let kind = token(&target.kind_name());
+        let namespace = token(&target.namespace);
+        let name = token(&target.name);
         self.scoped(format_args!("audit.{kind}.{namespace}.{name}"))
     }
 }
@@ -130,7 +131,8 @@ mod tests {
     #[test]
     fn subjects_are_pinned() {
         let subjects = Subjects::new("prod".parse().unwrap());
-        let (pods, worker) = (Feed::new("v1", "Pod").id(), "w".parse().unwrap());
+        let pods = Feed::new("v1", "Pod").id();
+        let worker = "w".parse().unwrap();
         assert_eq!(subjects.object(&pods, "default", "a.b"), "kubebus.prod.obj.Pod.default.a_b");
         assert_eq!(subjects.object(&pods, "", "n"), "kubebus.prod.obj.Pod.=.n");
         assert_eq!(subjects.mark(&pods), "kubebus.prod.obj.Pod.mark");
@@ -144,7 +146,8 @@ mod tests {
 
     #[test]
     fn an_inbox_does_not_include_those_of_longer_names() {
-        let (subjects, worker) = (Subjects::new("c".parse().unwrap()), "w".parse().unwrap());
+        let subjects = Subjects::new("c".parse().unwrap());
+        let worker = "w".parse().unwrap();
         assert!(subjects.is_inbox_of(&worker, "kubebus.c.inbox.w.1"));
         assert!(!subjects.is_inbox_of(&worker, "kubebus.c.inbox.w2.1"));
         assert!(!subjects.is_inbox_of(&worker, "kubebus.c.write.w"));

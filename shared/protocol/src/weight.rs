@@ -82,7 +82,8 @@ impl<'de> Visitor<'de> for Scale {
     }
 
     fn visit_map<A: MapAccess<'de>>(self, mut entries: A) -> Result<usize, A::Error> {
-        let (mut total, mut count) = (0, 0_usize);
+        let mut total = 0;
+        let mut count = 0_usize;
         while let Some((Weight(key), Weight(value))) = entries.next_entry()? {
             total += key + value - 2 * VALUE;
             count += 1;

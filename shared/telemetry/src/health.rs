@@ -94,7 +94,8 @@ mod tests {
     fn a_process_is_ready_only_while_every_check_passes() {
         let health = Health::default();
         assert_eq!(health.problems(), ["not running"]);
-        let (nats, api) = (health.check("NATS"), health.check("API server"));
+        let nats = health.check("NATS");
+        let api = health.check("API server");
         nats.pass();
         assert_eq!(health.problems(), ["API server: starting"]);
         api.fail("refused");

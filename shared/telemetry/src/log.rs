@@ -69,7 +69,8 @@ where
         if let Some(id) = trace::current_id() {
             fields.insert("trace_id".into(), id.into());
         }
-        let (time, level) = (format!("{:.3}", jiff::Timestamp::now()), event.metadata().level());
+        let time = format!("{:.3}", jiff::Timestamp::now());
+        let level = event.metadata().level();
         match self {
             Self::Json => {
                 fields.insert("time".into(), time.into());

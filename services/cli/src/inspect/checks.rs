@@ -1,20 +1,21 @@
 //! What `kubebus doctor` makes of the facts on the bus.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, time::Duration};
 
+use async_nats::jetstream::stream::{Info, PeerInfo, StorageType};
 use kubebus_protocol::{inspect::Finding, shard::SHARDS};
 use serde_json::Value;
 
 use super::{
     count,
-    jetstream::{Peer, Stream, Streams},
     snapshot::{CORE, FeedStatus, Service, Snapshot, State},
+    streams::Streams,
 };
 
 /// Above the 1.5 MiB that etcd stores, with room for an intent's envelope.
 const ENOUGH_PAYLOAD: usize = 2_000_000;
 /// A follower is often a message behind, so only one that is also unheard for this long counts as lost.
-const UNHEARD_NANOS: u64 = 5_000_000_000;
+const UNHEARD: Duration = Duration::from_secs(5);
 /// Messages that a reader may be behind by in an ordinary burst.
 const TOLERABLE_LAG: u64 = 10_000;
 
@@ -30,8 +31,12 @@ fn some<'a>(names: impl IntoIterator<Item = &'a String>) -> Option<String> {
     (!first.is_empty()).then(|| first.join(", ") + &more)
 }
 
-fn named(streams: &Streams, test: impl Fn(&Stream) -> bool) -> impl Iterator<Item = &String> {
-    streams.found.iter().filter(move |stream| test(stream)).map(|stream| &stream.config.name)
+fn infos(streams: &Streams) -> impl Iterator<Item = &Info> {
+    streams.found.iter().map(|stream| &stream.info)
+}
+
+fn named(streams: &Streams, test: impl Fn(&Info) -> bool) -> impl Iterator<Item = &String> {
+    infos(streams).filter(move |stream| test(stream)).map(|stream| &stream.config.name)
 }
 
 pub fn payload(limit: usize) -> Finding {
@@ -51,8 +56,8 @@ pub fn storage(account: &Value, streams: &Streams) -> Vec<Finding> {
         for (used, limit, unit) in
             [("storage", "max_storage", "bytes of storage"), ("streams", "max_streams", "streams")]
         {
-            let (used, limit) =
-                (usage[used].as_u64().unwrap_or(0), usage["limits"][limit].as_u64().unwrap_or(0));
+            let used = usage[used].as_u64().unwrap_or(0);
+            let limit = usage["limits"][limit].as_u64().unwrap_or(0);
             let message = format!("the account uses {used} of its {limit} {unit}");
             let fix = "raise the account's JetStream limits, or shorten the writer's --audit-age";
             match used.saturating_mul(100).checked_div(limit) {
@@ -62,12 +67,12 @@ pub fn storage(account: &Value, streams: &Streams) -> Vec<Finding> {
             }
         }
     }
-    if let Some(names) = some(named(streams, |stream| stream.config.storage != "file")) {
+    if let Some(names) = some(named(streams, |stream| stream.config.storage != StorageType::File)) {
         let fix = "delete them, and kubebus makes them again in files";
         findings.push(Finding::warning("nats", format!("streams are kept in memory: {names}"), fix));
     }
     if findings.is_empty() {
-        let bytes = mib(streams.found.iter().map(|stream| stream.state.bytes).sum());
+        let bytes = mib(infos(streams).map(|stream| stream.state.bytes).sum());
         findings
             .push(Finding::ok("nats", format!("{bytes} stored in {}", count(streams.found.len(), "stream"))));
     }
@@ -79,10 +84,12 @@ pub fn replicas(clustered: bool, streams: &Streams) -> Vec<Finding> {
         let message = "NATS is a single server, so every worker pauses while it is down";
         return vec![Finding::warning("nats", message, "in production, run a cluster of three")];
     }
-    let leaderless = named(streams, |stream| stream.cluster.as_ref().is_none_or(|at| at.leader.is_empty()));
+    let leaderless = named(streams, |stream| {
+        stream.cluster.as_ref().is_none_or(|at| at.leader.as_deref().unwrap_or_default().is_empty())
+    });
     let is_lost =
-        |peer: &&Peer| peer.offline || peer.active > UNHEARD_NANOS || (peer.active == 0 && !peer.current);
-    let peers = streams.found.iter().flat_map(|stream| &stream.cluster).flat_map(|at| &at.replicas);
+        |peer: &&PeerInfo| peer.offline || peer.active > UNHEARD || (peer.active.is_zero() && !peer.current);
+    let peers = infos(streams).flat_map(|stream| &stream.cluster).flat_map(|at| &at.replicas);
     let findings = [
         some(leaderless.chain(&streams.missing)).map(|names| {
             Finding::problem(
@@ -146,7 +153,8 @@ pub fn system(snapshot: &Snapshot) -> Vec<Finding> {
 }
 
 fn service(service: &Service, cluster: &str) -> Option<Finding> {
-    let (name, running) = (&service.name, service.running().count());
+    let name = &service.name;
+    let running = service.running().count();
     let logs = format!("read the log of {name}");
     Some(if running == 0 && CORE.contains(&name.as_str()) {
         let fix = format!("start `kubebus {name}`, or correct --cluster");
@@ -162,7 +170,7 @@ fn service(service: &Service, cluster: &str) -> Option<Finding> {
         let message = format!("{name} is still loading, or cannot reach what it needs");
         Finding::warning("services", message, format!("if this lasts, {logs}"))
     } else {
-        let free = SHARDS.saturating_sub(service.shards.filter(|held| *held < SHARDS)?);
+        let free = SHARDS.saturating_sub(service.shards.filter(|owned| *owned < SHARDS)?);
         let message = format!("{name} has {} with no owner", count(free, "shard"));
         Finding::warning("services", message, format!("if this outlasts a handover, {logs}"))
     })
@@ -209,8 +217,16 @@ mod tests {
 
     use super::*;
 
-    fn streams(found: Value) -> Streams {
-        Streams { found: serde_json::from_value(found).unwrap(), missing: Vec::new() }
+    /// A stream named `s`, as JetStream lists it.
+    fn one_stream(copies: usize, cluster: Value) -> Streams {
+        let time = "2027-01-01T00:00:00Z";
+        let stream = json!({
+            "config": {"name": "s", "num_replicas": copies, "discard": "old", "retention": "limits", "storage": "file"},
+            "created": time,
+            "state": {"messages": 0, "bytes": 0, "first_seq": 0, "last_seq": 0, "first_ts": time, "last_ts": time, "consumer_count": 0},
+            "cluster": cluster,
+        });
+        Streams { found: vec![serde_json::from_str(&stream.to_string()).unwrap()], missing: Vec::new() }
     }
 
     #[test]
@@ -221,7 +237,9 @@ mod tests {
     #[test]
     fn storage_is_judged_against_the_accounts_limit_if_it_has_one() {
         let level = |used, limit| {
-            storage(&json!({"storage": used, "limits": {"max_storage": limit}}), &Streams::default())[0].level
+            storage(&json!({"storage": used, "limits": {"max_storage": limit}}), &one_stream(1, Value::Null))
+                [0]
+            .level
         };
         assert_eq!([level(500, -1), level(79, 100)], [Level::Ok; 2]);
         assert_eq!([level(80, 100), level(100, 100)], [Level::Warning, Level::Problem]);
@@ -230,16 +248,15 @@ mod tests {
     #[test]
     fn a_clustered_stream_needs_a_leader_and_three_copies_that_are_heard_from() {
         let judge = |copies, leader, peer: Value| {
-            let stream = json!({"config": {"name": "s", "num_replicas": copies}, "cluster": {"leader": leader, "replicas": [peer]}});
-            Vec::from_iter(replicas(true, &streams(json!([stream]))).into_iter().map(|found| found.message))
-                .join("; ")
+            let streams = one_stream(copies, json!({"leader": leader, "replicas": [peer]}));
+            Vec::from_iter(replicas(true, &streams).into_iter().map(|found| found.message)).join("; ")
         };
-        let heard = json!({"name": "b", "active": 1000});
+        let heard = json!({"name": "b", "active": 1000, "current": false});
         assert_eq!(judge(3, "a", heard.clone()), "every stream has three or more copies");
         assert_eq!(judge(3, "", heard.clone()), "streams have no leader: s");
         assert_eq!(judge(1, "a", heard), "streams would not outlast the loss of a server: s");
         assert_eq!(
-            judge(3, "a", json!({"name": "b", "offline": true})),
+            judge(3, "a", json!({"name": "b", "offline": true, "active": 1000, "current": false})),
             "servers are not keeping their copies up: b"
         );
     }

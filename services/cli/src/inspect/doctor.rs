@@ -6,9 +6,10 @@ use kubebus_bus::{Bus, Error as BusError};
 use kubebus_protocol::inspect::{Checkup, Finding, Level};
 
 use super::{
-    Common, Format, checks, count, jetstream,
+    Common, Format, checks, count,
     print::Page,
     snapshot::{CORE, Snapshot},
+    streams,
 };
 use crate::Error;
 
@@ -22,7 +23,9 @@ pub async fn run(common: Common) -> Result<ExitCode, Error> {
             BusError::Config(_) => return Err(error.into()),
             BusError::OldServer(_) => "upgrade nats-server to 2.12 or newer",
             BusError::NoJetStream => "start nats-server with --jetstream",
-            BusError::Client(_) => "start NATS, or correct NATS_URL and the --nats-* flags",
+            BusError::Unreachable { .. } | BusError::Unauthorized { .. } | BusError::Nats(_) => {
+                "start NATS, or correct NATS_URL and the --nats-* flags"
+            }
             _ => "check that most NATS servers are up, and that this user may call $JS.API",
         };
         findings.push(Finding::problem("nats", error.to_string(), fix));
@@ -37,7 +40,7 @@ async fn examine(bus: &Bus, findings: &mut Vec<Finding>) -> Result<(), BusError>
     let server = bus.client().server_info();
     findings.push(Finding::ok("nats", format!("NATS {} has JetStream", server.version)));
     findings.push(checks::payload(server.max_payload));
-    let streams = jetstream::streams(bus).await?;
+    let streams = streams::list(bus).await?;
     findings.extend(checks::storage(&bus.api("INFO", "").await?, &streams));
     findings.extend(checks::replicas(server.cluster.is_some(), &streams));
 

@@ -2,16 +2,16 @@
 
 mod checks;
 mod doctor;
-mod jetstream;
+
 pub mod print;
 mod snapshot;
 mod status;
+mod streams;
 mod tail;
 mod why;
 
 use std::{io::ErrorKind, process::ExitCode};
 
-use clap::CommandFactory;
 use kubebus_bus::Bus;
 use kubebus_protocol::{
     guard::OPERATOR,
@@ -62,7 +62,8 @@ impl Common {
     }
 }
 
-pub async fn run(command: Command) -> Result<ExitCode, Error> {
+/// `cli` describes the whole command line, for completions.
+pub async fn run(command: Command, cli: fn() -> clap::Command) -> Result<ExitCode, Error> {
     let result = match command {
         Command::Status(options) => status::run(options).await,
         Command::Tail(options) => tail::run(options).await,
@@ -70,7 +71,7 @@ pub async fn run(command: Command) -> Result<ExitCode, Error> {
         Command::Doctor(common) => doctor::run(common).await,
         Command::Completions { shell } => {
             let mut script = Vec::new();
-            clap_complete::generate(shell, &mut crate::args::Cli::command(), "kubebus", &mut script);
+            clap_complete::generate(shell, &mut cli(), "kubebus", &mut script);
             print::write(&script).map(|()| ExitCode::SUCCESS).map_err(Error::from)
         }
     };

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use futures::StreamExt;
-use kubebus_bus::{Bucket, Bus, Error};
+use kubebus_bus::{Bucket, Bus, Error, StreamInfo};
 use kubebus_protocol::{
     codec,
     feed::{Feed, Mark, STALL_AFTER},
@@ -12,10 +12,10 @@ use kubebus_protocol::{
     member::{CLAIM_PREFIX, ClaimEntry, MEMBER_PREFIX, MemberEntry, MemberState},
     names::Name,
 };
-use kubebus_runtime::PoolStatus;
+use kubebus_runtime::election::PoolStatus;
 use serde::Serialize;
 
-use super::jetstream::{Stream, Streams};
+use super::streams::{self, Streams};
 
 pub const CORE: [&str; 2] = ["watcher", "writer"];
 const SHADOW_PREFIX: &str = "shadow.member.";
@@ -36,7 +36,7 @@ pub struct Snapshot {
 pub struct Service {
     pub name: String,
     pub replicas: Vec<Replica>,
-    /// How many shards are held by replicas that are not silent; `None` for a service that has none.
+    /// How many shards are owned by replicas that are not silent; `None` for a service that has none.
     pub shards: Option<usize>,
     pub last_minute: Traffic,
 }
@@ -102,7 +102,8 @@ impl Snapshot {
     pub async fn read(bus: &Bus, streams: &Streams) -> Self {
         let mut all = Self { cluster: bus.subjects().cluster().to_string(), ..Self::default() };
         all.unreadable.extend(streams.missing.iter().map(|name| format!("{name}: no server answers for it")));
-        let reads = streams.found.iter().map(async |stream| (&stream.config.name, part(bus, stream).await));
+        let reads =
+            streams.found.iter().map(async |stream| (&stream.info.config.name, part(bus, stream).await));
         for (name, part) in futures::stream::iter(reads).buffered(AT_ONCE).collect::<Vec<_>>().await {
             match part {
                 Ok(Some(Part::Service(service))) => all.services.push(service),
@@ -111,7 +112,7 @@ impl Snapshot {
                 Err(error) => all.unreadable.push(format!("{name}: {error}")),
             }
         }
-        match kubebus_runtime::pools(bus).await {
+        match kubebus_runtime::election::pools(bus).await {
             Ok(pools) => all.pools = pools,
             Err(error) => all.unreadable.push(format!("pools: {error}")),
         }
@@ -139,36 +140,31 @@ impl Snapshot {
     }
 }
 
-async fn part(bus: &Bus, stream: &Stream) -> Result<Option<Part>, Error> {
+async fn part(bus: &Bus, stream: &StreamInfo) -> Result<Option<Part>, Error> {
     let buckets = format!("KV_{}_", bus.subjects().cluster_bucket());
-    if let Some(name) = stream.config.name.strip_prefix(&buckets).and_then(|name| name.parse().ok()) {
+    if let Some(name) = stream.info.config.name.strip_prefix(&buckets).and_then(|name| name.parse().ok()) {
         return Ok(service(bus, stream, &name).await?.map(Part::Service));
     }
-    match kubebus_bus::feed::described_by(&stream.config.metadata) {
+    match kubebus_bus::feed::described_by(&stream.info.config.metadata.clone().into_iter().collect()) {
         Some(described) => Ok(Some(Part::Feed(Box::new(feed(bus, stream, described).await?)))),
         None => Ok(None),
     }
 }
 
 /// Gives `None` for a bucket that has had no member lately.
-async fn service(bus: &Bus, stream: &Stream, name: &Name) -> Result<Option<Service>, Error> {
-    let bucket = Bucket::of(bus, name);
-    let (mut tail, mut claims) = (bucket.tail(&[&format!("{CLAIM_PREFIX}*")]).await?, BTreeMap::new());
-    while !tail.is_caught_up() {
-        if let Some(stored) = tail.next().await? {
-            let claim: ClaimEntry = codec::decode(&stored.payload).unwrap_or_default();
-            claims.insert(bucket.key_of(&stored).to_owned(), claim.member);
-        }
-    }
-    // Not from the tail, which can look caught up at the moment when a renewal replaces a member's entry.
+async fn service(bus: &Bus, stream: &StreamInfo, name: &Name) -> Result<Option<Service>, Error> {
+    let claims = Bucket::of(bus, name).load(&[&format!("{CLAIM_PREFIX}*")]).await?;
+    let owners =
+        Vec::from_iter(claims.iter().map(|claim| claim.value::<ClaimEntry>().unwrap_or_default().member));
+    // Members are not loaded like claims: a load can miss an entry at the moment when a renewal replaces it.
     let mut members = Vec::new();
     for (prefix, shadow) in [(MEMBER_PREFIX, false), (SHADOW_PREFIX, true)] {
-        let subjects = stream.subjects(bus, &format!("$KV.*.{prefix}*")).await?;
+        let subjects = streams::subjects(bus, stream, &format!("$KV.*.{prefix}*")).await?;
         members.extend(subjects.into_iter().map(|subject| (subject, shadow)));
     }
     let mut service = Service { name: name.to_string(), ..Service::default() };
     for (subject, shadow) in &members {
-        let Some((body, age)) = stream.last(bus, subject).await? else { continue };
+        let Some((body, age)) = streams::last(bus, stream, subject).await? else { continue };
         let Ok(MemberEntry { state: MemberState::Active, timeout_ms, cold, version, details, .. }) =
             codec::decode(&body)
         else {
@@ -182,19 +178,19 @@ async fn service(bus: &Bus, stream: &Stream, name: &Name) -> Result<Option<Servi
             _ => State::Active,
         };
         let id = subject.rsplit('.').next().unwrap_or_default().to_owned();
-        let claims = claims.values().filter(|holder| **holder == id).count();
+        let claims = owners.iter().filter(|owner| **owner == id).count();
         service.replicas.push(Replica { id, version, state, claims, details });
     }
-    if claims.keys().any(|key| key.starts_with("claim.shard-")) {
+    if claims.iter().any(|claim| claim.key.starts_with("claim.shard-")) {
         service.shards = Some(service.running().map(|replica| replica.claims).sum());
     }
     Ok((!members.is_empty()).then_some(service))
 }
 
-async fn feed(bus: &Bus, stream: &Stream, feed: Feed) -> Result<FeedStatus, Error> {
+async fn feed(bus: &Bus, stream: &StreamInfo, feed: Feed) -> Result<FeedStatus, Error> {
     let id = feed.id();
-    let last = stream.last(bus, &bus.subjects().mark(&id)).await?;
-    let mut readers = stream.readers(bus).await?;
+    let last = streams::last(bus, stream, &bus.subjects().mark(&id)).await?;
+    let mut readers = streams::readers(bus, stream).await?;
     readers.remove("watcher");
     let mark: Mark = last.as_ref().and_then(|(body, _)| codec::decode(body).ok()).unwrap_or_default();
     let age = last.map(|(_, age)| age);

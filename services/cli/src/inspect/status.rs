@@ -6,9 +6,10 @@ use kubebus_bus::Bus;
 use kubebus_protocol::shard::SHARDS;
 
 use super::{
-    Common, Format, jetstream,
+    Common, Format,
     print::{self, Page},
     snapshot::{CORE, Service, Snapshot, State},
+    streams,
 };
 use crate::Error;
 
@@ -26,7 +27,8 @@ pub struct Options {
 }
 
 pub async fn run(Options { watch, common }: Options) -> Result<ExitCode, Error> {
-    let (bus, json) = (common.connect().await?, common.output == Format::Json);
+    let bus = common.connect().await?;
+    let json = common.output == Format::Json;
     if !watch {
         let snapshot = read(&bus).await?;
         if json { Page::json(&snapshot)? } else { page(&snapshot) }.print()?;
@@ -50,7 +52,7 @@ pub async fn run(Options { watch, common }: Options) -> Result<ExitCode, Error> 
 }
 
 async fn read(bus: &Bus) -> Result<Snapshot, kubebus_bus::Error> {
-    Ok(Snapshot::read(bus, &jetstream::streams(bus).await?).await)
+    Ok(Snapshot::read(bus, &streams::list(bus).await?).await)
 }
 
 fn join(parts: impl IntoIterator<Item: ToString>, separator: &str) -> String {
@@ -62,9 +64,9 @@ fn service_row(service: &Service) -> [String; 7] {
     let others = others.into_iter().map(|(state, word)| (service.replicas_in(state).count(), word));
     let others =
         join(others.filter(|(count, _)| *count > 0).map(|(count, word)| format!(" +{count} {word}")), "");
-    let shards = service.shards.map(|held| match service.running().count() {
-        0 | 1 => format!("{held}/{SHARDS}"),
-        _ => format!("{held}/{SHARDS} ({})", join(service.running().map(|replica| replica.claims), "+")),
+    let shards = service.shards.map(|owned| match service.running().count() {
+        0 | 1 => format!("{owned}/{SHARDS}"),
+        _ => format!("{owned}/{SHARDS} ({})", join(service.running().map(|replica| replica.claims), "+")),
     });
     let traffic = &service.last_minute;
     let rate =
@@ -99,7 +101,8 @@ fn page(snapshot: &Snapshot) -> Page {
     });
     page.table(["FEED", "STATE", "OBJECTS", "MARK", "LAG", "READERS"], feeds);
     let pools = snapshot.pools.iter().map(|pool| {
-        let (term, candidates) = (join(pool.term, ""), pool.candidates.len().to_string());
+        let term = join(pool.term, "");
+        let candidates = pool.candidates.len().to_string();
         [pool.pool.clone(), pool.version.clone(), pool.leader.clone(), term, candidates, pool.lease.clone()]
     });
     page.table(["POOL", "VERSION", "LEADER", "TERM", "CANDIDATES", "LEASE"], pools);

@@ -78,8 +78,9 @@ pub async fn run(
 /// A live feed that covers `wanted`, and so costs the API server no second watch.
 async fn shared(bus: &Bus, wanted: &Feed) -> Result<Option<Feed>, Error> {
     for feed in feeds(bus).await?.into_iter().filter(|running| covers(running, wanted)) {
-        let (subjects, id) = (bus.subjects(), feed.id());
-        if let Ok(Some(stored)) = bus.last_message(&subjects.feed_stream(&id), &subjects.mark(&id)).await
+        let subjects = bus.subjects();
+        let id = feed.id();
+        if let Ok(Some(stored)) = bus.last_on(&subjects.feed_stream(&id), &subjects.mark(&id)).await
             && codec::decode(&stored.payload).is_ok_and(|mark: Mark| mark.state == FeedState::Live)
         {
             return Ok(Some(feed));
@@ -176,7 +177,7 @@ impl Tracker {
             _ if [old, new].iter().flatten().any(|side| side.op == Op::Withheld) => None,
             [before, Some(after)] => Some(Diff::between(&before.unwrap_or_default(), &after).fit(&target)),
         };
-        let (uid, resource_version) = (latest.uid.clone(), latest.resource_version.clone());
+        let Change { uid, resource_version, .. } = latest.clone();
         vec![Event { time: Timestamp::now(), event, target, uid, resource_version, diff }]
     }
 }
@@ -303,8 +304,8 @@ mod tests {
 
     #[test]
     fn only_a_feed_with_every_wanted_object_is_shared() {
-        let (all, wanted) =
-            (Feed::new("apps/v1", "Deployment"), Feed::preferred("apps", "Deployment").namespace("a"));
+        let all = Feed::new("apps/v1", "Deployment");
+        let wanted = Feed::preferred("apps", "Deployment").namespace("a");
         assert!(covers(&all, &wanted) && covers(&all.clone().namespace("a"), &wanted));
         for narrower in [all.clone().namespace("b"), all.clone().labels("x"), all.clone().metadata_only()] {
             assert!(!covers(&narrower, &wanted), "{narrower:?}");

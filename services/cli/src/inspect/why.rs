@@ -7,7 +7,7 @@ use std::{
 };
 
 use jiff::SignedDuration;
-use kubebus_bus::{Bus, Tail};
+use kubebus_bus::{Bus, Replay};
 use kubebus_protocol::{
     audit::Record,
     codec,
@@ -74,7 +74,8 @@ pub async fn run(
             .into());
         }
     };
-    let (bus, namespace) = (common.connect().await?, super::text_of(&namespace));
+    let bus = common.connect().await?;
+    let namespace = super::text_of(&namespace);
     let named = records(&bus, bus.subjects().scoped(format_args!("audit.*.*.{}", token(name)))).await?;
     let kinds = tokio::select! {
         kinds = super::kinds(&bus, spelling) => kinds,
@@ -96,7 +97,9 @@ pub async fn run(
         writes.retain(|write| write.diff.fields.iter().any(|field| field.path.contains(text)));
     }
 
-    let (total, mut read, mut explained) = (writes.len(), HashMap::new(), Vec::new());
+    let total = writes.len();
+    let mut read = HashMap::new();
+    let mut explained = Vec::new();
     for write in writes.into_iter().rev().take(limit.into()) {
         explained.push(explain(&bus, write, &mut read).await?);
     }
@@ -117,12 +120,12 @@ pub async fn run(
 /// The records on the subjects that match `filter`, oldest first.
 async fn records(bus: &Bus, filter: String) -> Result<Vec<Record>, kubebus_bus::Error> {
     let mut records = Vec::<Record>::new();
-    let mut tail = match Tail::open(bus, &bus.subjects().audit_stream(), &[filter]).await {
+    let mut replay = match Replay::open(bus, &bus.subjects().audit_stream(), &[filter]).await {
         Err(kubebus_bus::Error::NoStream) => return Ok(records),
-        tail => tail?,
+        replay => replay?,
     };
-    while !tail.is_caught_up() {
-        records.extend(tail.next().await?.and_then(|delivery| codec::decode(&delivery.payload).ok()));
+    while !replay.is_caught_up() {
+        records.extend(replay.next().await?.and_then(|delivery| codec::decode(&delivery.payload).ok()));
     }
     records.sort_by_key(|record| record.time);
     Ok(records)
@@ -130,7 +133,8 @@ async fn records(bus: &Bus, filter: String) -> Result<Vec<Record>, kubebus_bus::
 
 /// Whether a spelling is a target's kind or its regular plural. This needs no watcher, and no CRD.
 fn spells(spelling: &str, target: &Target) -> bool {
-    let (spelling, kind) = (spelling.to_ascii_lowercase(), target.kind.to_ascii_lowercase());
+    let spelling = spelling.to_ascii_lowercase();
+    let kind = target.kind.to_ascii_lowercase();
     let (name, group) = spelling.split_once('.').unwrap_or((&spelling, ""));
     let plural_of_y = kind.strip_suffix('y').and_then(|stem| name.strip_prefix(stem)) == Some("ies");
     (matches!(name.strip_prefix(&kind), Some("" | "s" | "es")) || plural_of_y)
@@ -168,7 +172,8 @@ fn of_object(
 
 /// Among the records of the object whose change caused `effect`, the write that made that change.
 fn origin<'a>(effect: &Record, candidates: &'a [Record]) -> Option<&'a Record> {
-    let (cause, done) = (&effect.cause, || candidates.iter().filter(|write| write.refusal.is_none()));
+    let cause = &effect.cause;
+    let done = || candidates.iter().filter(|write| write.refusal.is_none());
     let made = |write: &&Record| {
         // A write that changed nothing answers with the version that someone else made.
         let changed = write.written_version != write.read_version || write.verb == Verb::Delete;

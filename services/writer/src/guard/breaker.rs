@@ -35,16 +35,16 @@ pub(super) enum Verdict {
 }
 
 #[derive(Default)]
-pub(super) struct Breaker(HashMap<Name, Tally>);
+pub(super) struct Breaker(HashMap<Name, Deletions>);
 
 #[derive(Default)]
-struct Tally {
+struct Deletions {
     recent: HashMap<String, Instant>,
     /// Deletions that an operator has allowed, and until when.
     allowed: Option<(u32, Instant)>,
 }
 
-impl Tally {
+impl Deletions {
     fn prune(&mut self, now: Instant) {
         self.recent.retain(|_, at| now - *at < WINDOW);
         self.allowed.take_if(|(left, until)| *left == 0 || *until <= now);
@@ -54,14 +54,14 @@ impl Tally {
 impl Breaker {
     /// Judges a deletion before it is sent, so that those in flight count too.
     pub fn attempt(&mut self, worker: &Name, object: &str, limit: u32, now: Instant) -> Verdict {
-        let tally = self.0.entry(worker.clone()).or_default();
-        if tally.recent.len() >= limit as usize {
-            tally.prune(now);
+        let deletions = self.0.entry(worker.clone()).or_default();
+        if deletions.recent.len() >= limit as usize {
+            deletions.prune(now);
         }
-        if tally.recent.contains_key(object) {
+        if deletions.recent.contains_key(object) {
             return Verdict::Repeat;
         }
-        if tally.recent.len() >= limit as usize && tally.allowed.is_none() {
+        if deletions.recent.len() >= limit as usize && deletions.allowed.is_none() {
             return Verdict::Trips;
         }
         self.count(worker, object, now);
@@ -70,18 +70,18 @@ impl Breaker {
 
     /// Counts a deletion that some replica has let through.
     pub fn count(&mut self, worker: &Name, object: &str, now: Instant) {
-        let tally = self.0.entry(worker.clone()).or_default();
-        match &mut tally.allowed {
+        let deletions = self.0.entry(worker.clone()).or_default();
+        match &mut deletions.allowed {
             Some((left @ 1.., until)) if now < *until => *left -= 1,
-            _ => _ = tally.recent.insert(object.into(), now),
+            _ => _ = deletions.recent.insert(object.into(), now),
         }
     }
 
     /// Takes back a deletion that the API server refused.
     pub fn uncount(&mut self, worker: &Name, object: &str) {
-        if let Some(tally) = self.0.get_mut(worker)
-            && tally.recent.remove(object).is_none()
-            && let Some((left, _)) = &mut tally.allowed
+        if let Some(deletions) = self.0.get_mut(worker)
+            && deletions.recent.remove(object).is_none()
+            && let Some((left, _)) = &mut deletions.allowed
         {
             *left = left.saturating_add(1);
         }
@@ -96,8 +96,8 @@ impl Breaker {
     }
 
     pub fn prune(&mut self, now: Instant) {
-        self.0.values_mut().for_each(|tally| tally.prune(now));
-        self.0.retain(|_, tally| !tally.recent.is_empty() || tally.allowed.is_some());
+        self.0.values_mut().for_each(|deletions| deletions.prune(now));
+        self.0.retain(|_, deletions| !deletions.recent.is_empty() || deletions.allowed.is_some());
     }
 }
 
@@ -121,7 +121,8 @@ mod tests {
 
     #[test]
     fn it_trips_past_the_limit_within_one_minute_counting_other_replicas() {
-        let (mut breaker, now) = (Breaker::default(), Instant::now());
+        let mut breaker = Breaker::default();
+        let now = Instant::now();
         breaker.count(&worker(), "elsewhere", now);
         assert_eq!(through(&mut breaker, 0..9, now), 2);
         assert_eq!(breaker.attempt(&"other".parse().unwrap(), "x", 3, now), Verdict::Counted);
@@ -130,7 +131,8 @@ mod tests {
 
     #[test]
     fn retries_and_refused_deletions_do_not_add_up() {
-        let (mut breaker, now) = (Breaker::default(), Instant::now());
+        let mut breaker = Breaker::default();
+        let now = Instant::now();
         for n in 0..50 {
             assert_ne!(breaker.attempt(&worker(), "timed out", 3, now), Verdict::Trips);
             assert_eq!(breaker.attempt(&worker(), &n.to_string(), 3, now), Verdict::Counted);
@@ -140,7 +142,8 @@ mod tests {
 
     #[test]
     fn an_allowance_is_used_once_and_lapses() {
-        let (mut breaker, now) = (Breaker::default(), Instant::now());
+        let mut breaker = Breaker::default();
+        let now = Instant::now();
         breaker.allow(&worker(), 10, now);
         breaker.forget(&worker());
         assert_eq!(through(&mut breaker, 0..99, now), 13);
@@ -165,15 +168,16 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(seeded())]
+            #![proptest_config(seeded())]
 
-        #[test]
-        fn a_worker_that_stays_under_the_limit_is_never_held(gaps in prop::collection::vec(20..90u64, 1..200)) {
-            let (mut breaker, mut now) = (Breaker::default(), Instant::now());
-            for (n, gap) in (0..).zip(gaps) {
-                now += Duration::from_secs(gap);
-                prop_assert_eq!(through(&mut breaker, n..n + 1, now), 1);
+            #[test]
+            fn a_worker_that_stays_under_the_limit_is_never_held(gaps in prop::collection::vec(20..90u64, 1..200)) {
+    let mut breaker = Breaker::default();
+    let mut now = Instant::now();
+                for (n, gap) in (0..).zip(gaps) {
+                    now += Duration::from_secs(gap);
+                    prop_assert_eq!(through(&mut breaker, n..n + 1, now), 1);
+                }
             }
         }
-    }
 }

@@ -5,8 +5,8 @@ use std::{collections::HashMap, time::Duration};
 use kubebus_protocol::names::Name;
 use tokio::time::Instant;
 
-use super::LONGEST_WAIT;
-
+/// The longest that a guard asks a key to wait, so that it soon notices when the cause has gone.
+pub(super) const LONGEST_WAIT: Duration = Duration::from_secs(5);
 const SAVED: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
@@ -50,7 +50,9 @@ mod tests {
 
     #[test]
     fn ten_seconds_worth_goes_at_once_and_the_rest_is_given_turns() {
-        let (mut budgets, now, worker) = (Budgets::default(), Instant::now(), "w".parse().unwrap());
+        let mut budgets = Budgets::default();
+        let now = Instant::now();
+        let worker = "w".parse().unwrap();
         let outcomes: Vec<_> = (0..1000).map(|_| budgets.spend(&worker, COST, now)).collect();
         assert!(outcomes[..100].iter().all(Result::is_ok));
         assert_eq!(outcomes[100..103], [Err(COST), Err(2 * COST), Err(3 * COST)]);
@@ -61,24 +63,29 @@ mod tests {
 
     #[test]
     fn a_share_too_small_to_save_up_still_lets_writes_through() {
-        let (mut budgets, now, worker) = (Budgets::default(), Instant::now(), "w".parse().unwrap());
+        let mut budgets = Budgets::default();
+        let now = Instant::now();
+        let worker = "w".parse().unwrap();
         let spent = [0, 0, 2].map(|turn| budgets.spend(&worker, 2 * SAVED, now + turn * SAVED).is_ok());
         assert_eq!(spent, [true, false, true]);
     }
 
     proptest! {
-        #![proptest_config(seeded())]
+            #![proptest_config(seeded())]
 
-        #[test]
-        fn no_timing_gets_more_than_the_rate_and_the_savings(gaps in prop::collection::vec(0..40u64, 1..2000)) {
-            let (mut budgets, start, worker) = (Budgets::default(), Instant::now(), "w".parse().unwrap());
-            let (mut now, mut allowed) = (start, 0);
-            for gap in gaps {
-                now += Duration::from_millis(gap);
-                budgets.prune(now);
-                allowed += u32::from(budgets.spend(&worker, COST, now).is_ok());
+            #[test]
+            fn no_timing_gets_more_than_the_rate_and_the_savings(gaps in prop::collection::vec(0..40u64, 1..2000)) {
+    let mut budgets = Budgets::default();
+    let start = Instant::now();
+    let worker = "w".parse().unwrap();
+    let mut now = start;
+    let mut allowed = 0;
+                for gap in gaps {
+                    now += Duration::from_millis(gap);
+                    budgets.prune(now);
+                    allowed += u32::from(budgets.spend(&worker, COST, now).is_ok());
+                }
+                prop_assert!(allowed * COST <= now - start + SAVED);
             }
-            prop_assert!(allowed * COST <= now - start + SAVED);
         }
-    }
 }

@@ -9,7 +9,7 @@ use std::{
     time::Duration,
 };
 
-use kubebus_protocol::{guard::Fight, intent::Target, names::Name};
+use kubebus_protocol::{guard::Fight, intent::Target, names::Name, path::FieldPath};
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
@@ -25,7 +25,7 @@ const MAX_NAMED: usize = 5;
 /// One field that a write changed.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct Change {
-    pub path: String,
+    pub path: FieldPath,
     /// A hash of its new value.
     pub value: u64,
     /// The field managers that had it before, if they were looked up.
@@ -49,26 +49,25 @@ pub(super) struct Write {
 pub(super) struct Fights(HashMap<(Name, String), History>);
 
 struct History {
-    /// The path and value of the worker's last change to each field, and whether anyone else has written
-    /// to the object since.
-    set: Vec<(String, u64, bool)>,
+    /// The worker's last change to each field.
+    set: Vec<OwnChange>,
     version: String,
     written: Instant,
     reverts: Vec<Instant>,
     damping: Option<Box<Damping>>,
 }
 
+struct OwnChange {
+    path: FieldPath,
+    value: u64,
+    /// Whether anyone else has written to the object since.
+    exposed: bool,
+}
+
 struct Damping {
     fight: Fight,
     subresource: String,
     until: Instant,
-}
-
-/// Whether two paths are the same field, or one lies within the other.
-fn overlap(a: &str, b: &str) -> bool {
-    a.strip_prefix(b)
-        .or(b.strip_prefix(a))
-        .is_some_and(|rest| rest.is_empty() || rest.starts_with(['.', '[']))
 }
 
 impl History {
@@ -80,13 +79,17 @@ impl History {
     /// Remembers `changes`, and gives those that the worker had made before someone else's write.
     fn repeats<'a>(&mut self, changes: &'a [Change]) -> Vec<&'a Change> {
         let made = |change: &&Change| {
-            self.set
-                .iter()
-                .any(|(path, value, exposed)| *exposed && *path == change.path && *value == change.value)
+            self.set.iter().any(|own| own.exposed && own.path == change.path && own.value == change.value)
         };
         let repeats = changes.iter().filter(made).collect();
-        self.set.retain(|(path, ..)| !changes.iter().any(|change| overlap(path, &change.path)));
-        self.set.extend(changes.iter().map(|change| (change.path.clone(), change.value, false)));
+        self.set.retain(|own| {
+            !changes.iter().any(|new| own.path.is_within(&new.path) || new.path.is_within(&own.path))
+        });
+        self.set.extend(changes.iter().map(|new| OwnChange {
+            path: new.path.clone(),
+            value: new.value,
+            exposed: false,
+        }));
         self.set.drain(..self.set.len().saturating_sub(MAX_FIELDS));
         repeats
     }
@@ -99,7 +102,7 @@ impl Fights {
         (damping.subresource == part && now < damping.until).then(|| (&damping.fight, damping.until - now))
     }
 
-    /// Whether one more revert would begin or prolong a fight, so that the rival's name is needed.
+    /// Whether one more revert would begin or prolong a fight, so that the other field manager's name is needed.
     pub fn is_near(&self, worker: &Name, uid: &str, limit: u32) -> bool {
         let history = self.0.get(&(worker.clone(), uid.into()));
         history
@@ -112,11 +115,16 @@ impl Fights {
         if self.0.len() >= MAX_OBJECTS && !self.0.contains_key(&key) {
             return None;
         }
-        let (set, version, reverts) = Default::default();
-        let history =
-            self.0.entry(key).or_insert(History { set, version, written: now, reverts, damping: None });
+
+        let history = self.0.entry(key).or_insert(History {
+            set: Vec::new(),
+            version: String::new(),
+            written: now,
+            reverts: Vec::new(),
+            damping: None,
+        });
         if std::mem::replace(&mut history.version, write.written_version.clone()) != write.read_version {
-            history.set.iter_mut().for_each(|(_, _, exposed)| *exposed = true);
+            history.set.iter_mut().for_each(|own| own.exposed = true);
         }
         history.written = now;
         history.expire(now);
@@ -142,10 +150,12 @@ impl Fights {
         };
         let rivals: BTreeSet<_> = reverted.iter().flat_map(|change| &change.managers).cloned().collect();
         let mut rival = Vec::from_iter(rivals.into_iter().take(MAX_NAMED)).join(" or ");
-        if let (true, Some(last)) = (rival.is_empty(), &history.damping) {
+        if rival.is_empty()
+            && let Some(last) = &history.damping
+        {
             rival.clone_from(&last.fight.rival);
         }
-        let fields = reverted.iter().take(MAX_NAMED).map(|change| change.path.clone()).collect();
+        let fields = reverted.iter().take(MAX_NAMED).map(|change| change.path.to_string()).collect();
         let mut fight = Fight::new(worker.clone(), write.target.clone(), fields, rival);
         fight.pause_seconds = pause.as_secs();
         let damping =

@@ -27,7 +27,7 @@ impl Ring {
 
     fn write(&mut self, changes: Option<&[(&str, u64)]>) -> Option<Fight> {
         let change = |(path, value): &(&str, u64)| Change {
-            path: (*path).into(),
+            path: path.to_string().into(),
             value: *value,
             managers: vec![self.manager.into()],
         };
@@ -64,7 +64,8 @@ fn a_fight_begins_at_the_limit_and_names_only_the_reverted_field() {
 
 #[test]
 fn the_pause_doubles_to_a_minute_and_ends_a_minute_after_the_rival_stops() {
-    let (mut ring, mut pauses) = (Ring::new(), Vec::new());
+    let mut ring = Ring::new();
+    let mut pauses = Vec::new();
     for _ in 0..11 {
         pauses.extend(ring.set("a", 1).map(|fight| fight.pause_seconds));
         ring.now += ring.wait("").unwrap_or_default();
@@ -103,7 +104,6 @@ fn a_workers_own_changes_around_a_field_or_of_unknown_effect_are_no_revert() {
             assert_eq!((ring.set("a.b", 1), ring.write(between)), (None, None));
         }
     }
-    assert!(!overlap("a.b", "a.bc"));
 }
 
 #[test]
@@ -120,7 +120,8 @@ proptest! {
 
     #[test]
     fn a_worker_whose_fields_nobody_touches_never_fights(wishes in prop::collection::vec(prop::array::uniform3(0..3u64), 1..200)) {
-        let (mut ring, mut object) = (Ring::new(), [0; 3]);
+let mut ring = Ring::new();
+let mut object = [0; 3];
         for wish in wishes {
             let changes: Vec<_> = (0..3).filter(|n| object[*n] != wish[*n]).map(|n| (["a", "b", "c"][n], wish[n])).collect();
             object = wish;

@@ -2,21 +2,17 @@
 
 use std::str::FromStr;
 
-use kubebus_protocol::names::Name;
-
-/// These write once for each node, pod or Cluster, so they have thousands to do at once.
-const BULK_WRITERS: [&str; 5] =
-    ["cluster-aggregator", "hash-checker", "lease-renewer", "pod-simulator", "pps-reconciler"];
+use kubebus_protocol::{names::Name, profile::Profile};
 
 /// The flags of the writer's guards.
 #[derive(Clone, Debug, clap::Args)]
 #[command(next_help_heading = "Guards")]
 #[group(id = "guards")]
-pub(crate) struct Options {
-    /// Writes a second for each worker, as N, off or WORKER=N [default: 200; built-in workers 1000]
+pub(crate) struct Limits {
+    /// Writes a second for each worker, as N, off or WORKER=N [default: 200; most built-in workers 1000]
     #[arg(long, env = "KUBEBUS_WRITE_BUDGET", value_delimiter = ',', value_name = "LIMITS")]
     write_budget: Vec<Limit>,
-    /// Deletions a minute beyond which a worker is held, as N, off or WORKER=N [default: 200; pps-reconciler 2000]
+    /// Deletions a minute beyond which a worker is held, as N, off or WORKER=N [default: 200, or more for a built-in worker]
     #[arg(long, env = "KUBEBUS_DELETE_LIMIT", value_delimiter = ',', value_name = "LIMITS")]
     delete_limit: Vec<Limit>,
     /// Reverted writes to one object in a minute that make a fight, as N, off or WORKER=N [default: 5]
@@ -25,17 +21,27 @@ pub(crate) struct Options {
     /// The namespace of the ConfigMap kubebus-holds, which lists the workers that are paused or held
     #[arg(long, env = "KUBEBUS_HOLDS_NAMESPACE", default_value = "kube-system", value_name = "NAME")]
     pub holds_namespace: Name,
+    #[arg(skip)]
+    pub profiles: &'static [Profile],
 }
 
 /// Each limit is `None` where the guard is off.
-impl Options {
+impl Limits {
+    /// Takes the built-in workers' defaults from their profiles.
+    pub fn with_defaults(self, profiles: &'static [Profile]) -> Self {
+        Self { profiles, ..self }
+    }
+
+    fn defaults(&self, worker: &Name) -> Profile {
+        Profile::find(self.profiles, worker).copied().unwrap_or(Profile::named(""))
+    }
+
     pub fn write_budget(&self, worker: &Name) -> Option<u32> {
-        choose(&self.write_budget, worker, if BULK_WRITERS.contains(&worker.as_str()) { 1000 } else { 200 })
+        choose(&self.write_budget, worker, self.defaults(worker).write_budget)
     }
 
     pub fn delete_limit(&self, worker: &Name) -> Option<u32> {
-        // It deletes one PersistentPodState for each workload that stops asking for one.
-        choose(&self.delete_limit, worker, if worker.as_str() == "pps-reconciler" { 2000 } else { 200 })
+        choose(&self.delete_limit, worker, self.defaults(worker).delete_limit)
     }
 
     pub fn fight_limit(&self, worker: &Name) -> Option<u32> {
@@ -78,11 +84,11 @@ pub(super) mod tests {
     #[derive(Parser)]
     struct Flags {
         #[command(flatten)]
-        options: Options,
+        options: Limits,
     }
 
-    pub fn options(flags: &[&str]) -> Options {
-        Flags::parse_from([&["x"], flags].concat()).options
+    pub fn options(flags: &[&str]) -> Limits {
+        Flags::parse_from([&["x"], flags].concat()).options.with_defaults(kubebus_profiles::BUILT_IN)
     }
 
     fn delete_limits(flags: &[&str]) -> [Option<u32>; 3] {

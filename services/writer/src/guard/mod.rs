@@ -1,20 +1,25 @@
 //! The guards: holds, the write [`budget`], the [`breaker`] and the damping of [`fights`].
 //!
-//! [`state`] decides. This module fetches what it must know about a write, and [`keeper`] keeps it in step
-//! with Kubernetes and with the other replicas.
+//! The pipeline calls the guards three times for each intent, and a new guard hooks into whichever it needs:
+//!
+//! - [`Guards::admit`], before the queue. It cannot wait. The decision is [`State::admit`].
+//! - [`Guards::before`], just before the API call. It may read the object.
+//! - [`Guards::after`], with the outcome.
+//!
+//! Each guard keeps its counts and rules in a module of its own with no I/O, as a field of [`State`]. Its
+//! flag goes in [`limits`]. [`sync`] keeps the state in step with Kubernetes and with the other replicas.
 
 mod breaker;
 mod budget;
 mod fights;
 mod holds;
-mod keeper;
 mod limits;
-mod rival;
+mod managers;
 mod state;
+mod sync;
 
 use std::time::Duration;
 
-pub(crate) use keeper::Keeper;
 use kubebus_bus::{Bus, protocol_headers};
 use kubebus_protocol::{
     codec,
@@ -24,10 +29,11 @@ use kubebus_protocol::{
     names::Name,
     reply::{Code, Done, Refusal},
 };
-pub(crate) use limits::Options;
+pub(crate) use limits::Limits;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
+pub(crate) use sync::HoldSync;
 use tokio::{
     sync::{Notify, mpsc},
     time::Instant,
@@ -36,18 +42,17 @@ use tokio::{
 use self::{
     breaker::Verdict,
     fights::Write,
-    state::{News, State, keeps_a_lease},
+    state::{News, State},
 };
 use crate::{
-    differ::Differ,
-    execute::{Caller, Executor},
+    call::{Caller, EarlierVersions, Executor},
+    classify::keeps_a_lease,
 };
 
-/// The longest that a guard asks a key to wait, so that it soon notices when the cause has gone.
-const LONGEST_WAIT: Duration = Duration::from_secs(5);
 const MAX_ALARMS: usize = 256;
 
-/// The message between replicas. One that is lost makes a guard later, and never stricter for long.
+/// The message between replicas. If one is lost, the others' counts are off by one write for at most a
+/// minute, and a new hold reaches them when they next read the ConfigMap.
 #[derive(Serialize, Deserialize)]
 struct Note {
     from: String,
@@ -60,15 +65,13 @@ pub(crate) struct Guards {
     /// Tells this replica's notes from the others'.
     id: String,
     state: Mutex<State>,
-    /// Makes the keeper compare the holds with Kubernetes at once.
+    /// Makes [`HoldSync`] compare the holds with Kubernetes at once.
     sync: Notify,
     alarms: mpsc::Sender<Intent>,
 }
 
 /// What was found out before a write, for [`Guards::after`].
-#[derive(Default)]
-pub(crate) enum Watch {
-    #[default]
+pub(crate) enum Findings {
     Nothing,
     /// The deletion of this object was counted.
     Deletion(String),
@@ -82,64 +85,58 @@ fn may_have_landed(outcome: &Result<Done, Refusal>) -> bool {
 
 impl Guards {
     /// Also gives the Events that the guards want recorded.
-    pub fn new(bus: Bus, options: Options) -> (Self, mpsc::Receiver<Intent>) {
-        let ((alarms, events), state) = (mpsc::channel(MAX_ALARMS), Mutex::new(State::new(options)));
+    pub fn new(bus: Bus, limits: Limits) -> (Self, mpsc::Receiver<Intent>) {
+        let (alarms, events) = mpsc::channel(MAX_ALARMS);
+        let state = Mutex::new(State::new(limits));
         (Self { bus, id: kubebus_bus::random_id(), state, sync: Notify::new(), alarms }, events)
     }
 
-    /// Decides whether an intent may join the queue. It never waits, as the slot of a worker that waits
-    /// here could be needed for a heartbeat.
+    /// Decides whether an intent may join the queue. It refuses and never waits: a worker has only so many
+    /// passes at once, and one that waited here could keep a heartbeat from running.
     pub fn admit(&self, worker: &Name, intent: &Intent) -> Result<(), Refusal> {
         self.state.lock().admit(worker, intent, Instant::now())
-    }
-
-    /// Whether a guard has refused this very write before. A worker that is stopped retries without end,
-    /// which must not push an object's history out of the audit stream.
-    pub fn is_repeat(&self, worker: &Name, intent: &Intent, outcome: &Result<Done, Refusal>) -> bool {
-        let refusal = outcome.as_ref().err().filter(|refusal| refusal.code.is_guard());
-        refusal.is_some_and(|refusal| self.state.lock().is_repeat(worker, intent, refusal))
     }
 
     /// The last check of an intent whose turn has come.
     pub async fn before(
         &self,
         executor: &Executor,
-        differ: &Differ,
+        earlier: &EarlierVersions,
         caller: &Caller<'_>,
         intent: &Intent,
-    ) -> Result<Watch, Refusal> {
+    ) -> Result<Findings, Refusal> {
         let worker = caller.worker;
         let (delete_limit, fight_limit) = {
             let state = self.state.lock();
             state.check_hold(worker, intent)?;
-            (state.options.delete_limit(worker), state.options.fight_limit(worker))
+            (state.limits.delete_limit(worker), state.limits.fight_limit(worker))
         };
         match (intent.verb, delete_limit, fight_limit) {
-            _ if !intent.is_write() || keeps_a_lease(intent) => Ok(Watch::Nothing),
+            _ if !intent.is_write() || keeps_a_lease(intent) => Ok(Findings::Nothing),
             (_, Some(limit), _) if breaker::is_deletion(intent) => {
-                match would_destroy(executor, differ, caller, intent).await? {
+                match would_destroy(executor, earlier, caller, intent).await? {
                     true => self.count_deletion(worker, intent, limit).await,
-                    false => Ok(Watch::Nothing),
+                    false => Ok(Findings::Nothing),
                 }
             }
             (Verb::Replace | Verb::Patch | Verb::Apply, _, Some(limit)) => {
                 let near = self.state.lock().fights.is_near(worker, &intent.uid, limit);
-                // It must be now: the write is about to take the fields from their managers.
+                // They are read before the write, which will take the fields from their managers.
                 let managed = if near { managed_fields(executor, caller, intent).await } else { None };
-                Ok(Watch::Change(limit, managed.unwrap_or_default()))
+                Ok(Findings::Change(limit, managed.unwrap_or_default()))
             }
-            _ => Ok(Watch::Nothing),
+            _ => Ok(Findings::Nothing),
         }
     }
 
-    async fn count_deletion(&self, worker: &Name, intent: &Intent, limit: u32) -> Result<Watch, Refusal> {
+    async fn count_deletion(&self, worker: &Name, intent: &Intent, limit: u32) -> Result<Findings, Refusal> {
         let object = format!("{} {}", intent.target, intent.uid);
         {
             let mut state = self.state.lock();
             state.check_hold(worker, intent)?;
             match state.breaker.attempt(worker, &object, limit, Instant::now()) {
                 Verdict::Counted => {}
-                Verdict::Repeat => return Ok(Watch::Nothing),
+                Verdict::Repeat => return Ok(Findings::Nothing),
                 Verdict::Trips => {
                     let reason =
                         format!("more than {limit} deletions in a minute, the next of {}", intent.target);
@@ -148,12 +145,12 @@ impl Guards {
                     state.unsaved.insert(worker.clone(), hold);
                     self.alarm(intent, "MassDeletion", &message);
                     self.sync.notify_one();
-                    return state.check_hold(worker, intent).map(|()| Watch::Nothing);
+                    return state.check_hold(worker, intent).map(|()| Findings::Nothing);
                 }
             }
         }
         self.tell(worker, News::Deleting(object.clone())).await;
-        Ok(Watch::Deletion(object))
+        Ok(Findings::Deletion(object))
     }
 
     /// Learns from the outcome of an intent. It comes before the answer, so that the other replicas hear of
@@ -162,16 +159,16 @@ impl Guards {
         &self,
         worker: &Name,
         intent: &Intent,
-        watch: Watch,
+        findings: Findings,
         outcome: &Result<Done, Refusal>,
         diff: Option<&Diff>,
     ) {
-        match watch {
-            Watch::Deletion(object) if !may_have_landed(outcome) => {
+        match findings {
+            Findings::Deletion(object) if !may_have_landed(outcome) => {
                 self.state.lock().breaker.uncount(worker, &object);
                 self.tell(worker, News::NotDeleted(object)).await;
             }
-            Watch::Change(limit, managed) if may_have_landed(outcome) => {
+            Findings::Change(limit, managed) if may_have_landed(outcome) => {
                 let write = Write {
                     target: intent.target.clone(),
                     uid: intent.uid.clone(),
@@ -181,7 +178,9 @@ impl Guards {
                         .as_ref()
                         .map(|done| done.resource_version.clone())
                         .unwrap_or_default(),
-                    changes: diff.filter(|_| outcome.is_ok()).and_then(|diff| rival::changes(diff, &managed)),
+                    changes: diff
+                        .filter(|_| outcome.is_ok())
+                        .and_then(|diff| managers::changes(diff, &managed)),
                 };
                 let (fight, alone) = {
                     let mut state = self.state.lock();
@@ -217,15 +216,15 @@ impl Guards {
     }
 }
 
-/// Whether a deletion counts. An object that the worker may not read does; a failure to find out is a
-/// refusal, so that a slow API server cannot make harmless deletions trip the breaker.
+/// Whether a deletion counts. If the worker may not read the object, it does. If the API server is in
+/// trouble, the deletion is refused and not counted, so that harmless ones cannot trip the breaker.
 async fn would_destroy(
     executor: &Executor,
-    differ: &Differ,
+    earlier: &EarlierVersions,
     caller: &Caller<'_>,
     intent: &Intent,
 ) -> Result<bool, Refusal> {
-    if let Some(object) = differ.before(executor, caller, intent).await {
+    if let Some(object) = earlier.find(executor, caller, intent).await {
         return Ok(breaker::destroys(intent, &object));
     }
     match executor.run(caller, &Intent::get(intent.target.clone())).await {
@@ -239,7 +238,8 @@ async fn would_destroy(
 }
 
 async fn managed_fields(executor: &Executor, caller: &Caller<'_>, intent: &Intent) -> Option<Value> {
-    let (get, patience) = (Intent::get(intent.target.clone()), intent.timeout() / 4);
+    let get = Intent::get(intent.target.clone());
+    let patience = intent.timeout() / 4;
     let (_, body) = tokio::time::timeout(patience, executor.exchange(caller, &get)).await.ok()?.ok()?;
     Some(serde_json::from_slice::<Value>(&body).ok()?.pointer_mut("/metadata/managedFields")?.take())
 }

@@ -1,10 +1,6 @@
 //! What one replica's guards know, and what follows from it. No I/O.
 
-use std::{
-    collections::HashSet,
-    hash::{BuildHasher, RandomState},
-    time::Duration,
-};
+use std::time::Duration;
 
 use kubebus_protocol::{
     guard::{HeldBy, Report},
@@ -16,18 +12,17 @@ use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
 use super::{
-    LONGEST_WAIT, Options,
     breaker::Breaker,
-    budget::Budgets,
+    budget::{Budgets, LONGEST_WAIT},
     fights::{Fights, Write},
     holds::Holds,
+    limits::Limits,
 };
-use crate::door::is_lease;
+use crate::classify::keeps_a_lease;
 
 /// How soon a worker that is resumed writes again.
 const HELD_WAIT: Duration = Duration::from_secs(3);
 const MAX_REPORTED: usize = 20;
-const MAX_REFUSED: usize = 100_000;
 
 /// What a replica tells the others, as each sees only some of a worker's intents.
 #[derive(Debug, Serialize, Deserialize)]
@@ -41,7 +36,7 @@ pub(super) enum News {
 }
 
 pub(super) struct State {
-    pub options: Options,
+    pub limits: Limits,
     /// The number of writer replicas, over which each budget is split.
     pub replicas: u32,
     stored: Holds,
@@ -50,28 +45,18 @@ pub(super) struct State {
     budgets: Budgets,
     pub breaker: Breaker,
     pub fights: Fights,
-    /// Hashes of the refusals that have an audit record.
-    refused: HashSet<u64>,
-    hasher: RandomState,
-}
-
-/// Whether a write takes or renews a Lease. Only an operator may stop that: nodes and leaders depend on it.
-pub(super) fn keeps_a_lease(intent: &Intent) -> bool {
-    is_lease(intent) && intent.verb != Verb::Delete
 }
 
 impl State {
-    pub fn new(options: Options) -> Self {
+    pub fn new(limits: Limits) -> Self {
         Self {
-            options,
+            limits,
             replicas: 1,
             stored: Holds::new(),
             unsaved: Holds::new(),
             budgets: Budgets::default(),
             breaker: Breaker::default(),
             fights: Fights::default(),
-            refused: HashSet::new(),
-            hasher: RandomState::new(),
         }
     }
 
@@ -99,21 +84,11 @@ impl State {
                 format_args!("{}, so writes to it are {}s apart", fight.cause(), fight.pause_seconds);
             return Err(Refusal::new(Code::Fight, message).after(left.min(LONGEST_WAIT)));
         }
-        let Some(rate) = self.options.write_budget(worker) else { return Ok(()) };
+        let Some(rate) = self.limits.write_budget(worker) else { return Ok(()) };
         self.budgets.spend(worker, Duration::from_secs(self.replicas.into()) / rate, now).map_err(|wait| {
             let message = format_args!("{worker} may write {rate} times a second; see --write-budget");
             Refusal::new(Code::OverBudget, message).after(wait)
         })
-    }
-
-    /// Whether a guard has already refused this very write.
-    pub fn is_repeat(&mut self, worker: &Name, intent: &Intent, refusal: &Refusal) -> bool {
-        if self.refused.len() >= MAX_REFUSED {
-            self.refused.clear();
-        }
-        let Intent { verb, target, resource_version, reason, .. } = intent;
-        let write = (worker, verb, target, resource_version, reason, refusal.code, &refusal.message);
-        !self.refused.insert(self.hasher.hash_one(write))
     }
 
     pub fn hear(&mut self, worker: &Name, news: &News, now: Instant) {
@@ -121,7 +96,7 @@ impl State {
             News::Deleting(object) => self.breaker.count(worker, object, now),
             News::NotDeleted(object) => self.breaker.uncount(worker, object),
             News::Wrote(write) => {
-                self.options.fight_limit(worker).map(|limit| self.fights.wrote(worker, write, limit, now));
+                self.limits.fight_limit(worker).map(|limit| self.fights.wrote(worker, write, limit, now));
             }
             News::Paused => {}
             News::Resumed { allow_deletions } => {
@@ -207,9 +182,11 @@ mod tests {
 
     #[test]
     fn only_an_operator_stops_leases_and_nothing_stops_reads() {
-        let (mut state, now) = (State::new(options(&["--write-budget=1"])), Instant::now());
+        let mut state = State::new(options(&["--write-budget=1"]));
+        let now = Instant::now();
         while state.admit(&worker(), &patch(), now).is_ok() {}
-        let (over, stop) = (Some(Code::OverBudget), Some(Code::Held));
+        let over = Some(Code::OverBudget);
+        let stop = Some(Code::Held);
         assert_eq!(refusals(&mut state, now), [over, None, None, None, None, over]);
         state.set_stored(held(HeldBy::Breaker));
         assert_eq!(refusals(&mut state, now), [stop, None, None, None, None, stop]);
@@ -219,14 +196,16 @@ mod tests {
 
     #[test]
     fn a_budget_is_split_between_replicas() {
-        let (mut state, now) = (State::new(options(&["--write-budget=10"])), Instant::now());
+        let mut state = State::new(options(&["--write-budget=10"]));
+        let now = Instant::now();
         state.replicas = 4;
         assert_eq!((0..999).filter(|_| state.admit(&worker(), &patch(), now).is_ok()).count(), 25);
     }
 
     #[test]
     fn a_trip_holds_before_it_is_stored_and_its_removal_clears_the_count() {
-        let (mut state, now) = (State::new(options(&[])), Instant::now());
+        let mut state = State::new(options(&[]));
+        let now = Instant::now();
         state.breaker.count(&worker(), "a", now);
         state.unsaved = held(HeldBy::Breaker);
         for stored in [Holds::new(), held(HeldBy::Breaker), held(HeldBy::Breaker)] {
@@ -237,12 +216,5 @@ mod tests {
         state.set_stored(Holds::new());
         assert_eq!(state.check_hold(&worker(), &patch()), Ok(()));
         assert_eq!(state.breaker.attempt(&worker(), "b", 1, now), Verdict::Counted);
-    }
-
-    #[test]
-    fn a_write_that_is_refused_again_and_again_is_recorded_once() {
-        let (mut state, refusal) = (State::new(options(&[])), Refusal::new(Code::Held, "paused"));
-        let tries = [patch(), patch(), patch().against("u", "2")];
-        assert_eq!(tries.map(|intent| state.is_repeat(&worker(), &intent, &refusal)), [false, true, false]);
     }
 }

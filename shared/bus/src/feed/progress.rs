@@ -154,7 +154,9 @@ mod tests {
 
     fn mark(state: FeedState, objects: u64) -> Incoming {
         let mut mark = Mark::default();
-        (mark.state, mark.objects, mark.resource_version) = (state, objects, "10".into());
+        mark.state = state;
+        mark.objects = objects;
+        mark.resource_version = "10".into();
         Incoming::Mark(mark.into())
     }
 

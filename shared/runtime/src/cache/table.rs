@@ -160,20 +160,22 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+            #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
 
-        #[test]
-        fn indexes_and_keys_depend_only_on_the_objects_now_held(
-            changes in prop::collection::vec(("[a-d]", prop::option::of(1..4u8)), 0..40),
-        ) {
-            let (shape, mut table, mut rebuilt) = (shape(), Table::new(), Table::new());
-            for (name, data) in &changes {
-                table.set(&shape, &name.as_str().into(), data.map(|data| known(data, "")));
+            #[test]
+            fn indexes_and_keys_depend_only_on_the_objects_now_held(
+                changes in prop::collection::vec(("[a-d]", prop::option::of(1..4u8)), 0..40),
+            ) {
+    let shape = shape();
+    let mut table = Table::new();
+    let mut rebuilt = Table::new();
+                for (name, data) in &changes {
+                    table.set(&shape, &name.as_str().into(), data.map(|data| known(data, "")));
+                }
+                for (name, data) in changes.into_iter().collect::<HashMap<_, _>>() {
+                    rebuilt.set(&shape, &name.into(), data.map(|data| known(data, "")));
+                }
+                prop_assert_eq!((table.index, table.keys), (rebuilt.index, rebuilt.keys));
             }
-            for (name, data) in changes.into_iter().collect::<HashMap<_, _>>() {
-                rebuilt.set(&shape, &name.into(), data.map(|data| known(data, "")));
-            }
-            prop_assert_eq!((table.index, table.keys), (rebuilt.index, rebuilt.keys));
         }
-    }
 }

@@ -126,7 +126,8 @@ mod tests {
 
     /// With a timeout of 100 s, and renewals 1 and 3 sent at 0 s and 40 s.
     fn standing() -> (Tenure, impl Fn(u64) -> Instant) {
-        let (mut tenure, start) = (Tenure::new(Duration::from_secs(100)), Instant::now());
+        let mut tenure = Tenure::new(Duration::from_secs(100));
+        let start = Instant::now();
         let at = move |seconds| start + Duration::from_secs(seconds);
         tenure.renewed("me", 1, at(0), at(0));
         tenure.renewed("me", 3, at(40), at(40));

@@ -183,7 +183,9 @@ mod tests {
 
     #[test]
     fn a_key_is_busy_from_its_trigger_to_the_end_of_its_pass() {
-        let (mut queue, key, now) = (Queue::default(), Key::from("a"), Instant::now());
+        let mut queue = Queue::default();
+        let key = Key::from("a");
+        let now = Instant::now();
         queue.push(key.clone(), Trigger::plain("x"));
         assert!(queue.is_busy(&key));
         queue.pop(now).unwrap();
@@ -194,7 +196,9 @@ mod tests {
 
     #[test]
     fn a_pass_replaces_the_timer_of_the_one_before() {
-        let (mut queue, key, now) = (Queue::default(), Key::from("a"), Instant::now());
+        let mut queue = Queue::default();
+        let key = Key::from("a");
+        let now = Instant::now();
         for timer in [now + SECOND, now + 5 * SECOND] {
             queue.push(key.clone(), Trigger::plain("x"));
             queue.pop(now).unwrap();
@@ -207,7 +211,9 @@ mod tests {
     #[test]
     fn a_due_timer_does_not_wait_behind_a_burst_even_if_its_key_was_triggered_meanwhile() {
         for (during_its_pass, afterwards) in [(false, false), (true, false), (false, true)] {
-            let (mut queue, key, now) = (Queue::default(), Key::from("lease"), Instant::now());
+            let mut queue = Queue::default();
+            let key = Key::from("lease");
+            let now = Instant::now();
             queue.push(key.clone(), Trigger::plain("x"));
             queue.pop(now).unwrap();
             (0..100).for_each(|n| queue.push(n.to_string().into(), Trigger::plain("x")));
@@ -226,7 +232,8 @@ mod tests {
 
     #[test]
     fn slow_passes_of_one_line_leave_half_of_the_room_to_the_other() {
-        let (mut queue, now) = (Queue::default(), Instant::now());
+        let mut queue = Queue::default();
+        let now = Instant::now();
         let timed = Vec::from_iter((0..2).map(|n| Key::from(format!("timed-{n}"))));
         for key in &timed {
             queue.push(key.clone(), Trigger::plain("x"));
@@ -242,44 +249,46 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+            #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
 
-        #[test]
-        fn every_trigger_is_followed_by_one_pass_and_passes_of_a_key_never_overlap(
-            steps in prop::collection::vec((0..5u8, 0..4u8), 0..80),
-        ) {
-            let (mut queue, now) = (Queue::default(), Instant::now());
-            let (mut owed, mut running) = (BTreeSet::new(), BTreeSet::new());
-            for (action, key) in steps {
-                let key = Key::from(key.to_string());
-                match action {
-                    0 => {
-                        queue.push(key.clone(), Trigger::plain("x"));
-                        owed.insert(key);
+            #[test]
+            fn every_trigger_is_followed_by_one_pass_and_passes_of_a_key_never_overlap(
+                steps in prop::collection::vec((0..5u8, 0..4u8), 0..80),
+            ) {
+    let mut queue = Queue::default();
+    let now = Instant::now();
+    let mut owed = BTreeSet::new();
+    let mut running = BTreeSet::new();
+                for (action, key) in steps {
+                    let key = Key::from(key.to_string());
+                    match action {
+                        0 => {
+                            queue.push(key.clone(), Trigger::plain("x"));
+                            owed.insert(key);
+                        }
+                        1 => match queue.pop(now) {
+                            Some((key, _)) => prop_assert!(owed.remove(&key) && running.insert(key)),
+                            None => prop_assert!(owed.is_subset(&running)),
+                        },
+                        2 if running.remove(&key) => queue.finish(&key, None),
+                        3 if running.remove(&key) => {
+                            queue.finish(&key, Some(now));
+                            owed.insert(key);
+                        }
+                        4 => {
+                            queue.retain(|other| *other != key);
+                            owed.remove(&key);
+                        }
+                        _ => {}
                     }
-                    1 => match queue.pop(now) {
-                        Some((key, _)) => prop_assert!(owed.remove(&key) && running.insert(key)),
-                        None => prop_assert!(owed.is_subset(&running)),
-                    },
-                    2 if running.remove(&key) => queue.finish(&key, None),
-                    3 if running.remove(&key) => {
-                        queue.finish(&key, Some(now));
-                        owed.insert(key);
-                    }
-                    4 => {
-                        queue.retain(|other| *other != key);
-                        owed.remove(&key);
-                    }
-                    _ => {}
                 }
+                running.iter().for_each(|key| queue.finish(key, None));
+                while let Some((key, _)) = queue.pop(now) {
+                    prop_assert!(owed.remove(&key));
+                    queue.finish(&key, None);
+                }
+                prop_assert!(owed.is_empty() && queue.entries.is_empty());
+                prop_assert!(queue.lines.iter().all(|line| line.running == 0));
             }
-            running.iter().for_each(|key| queue.finish(key, None));
-            while let Some((key, _)) = queue.pop(now) {
-                prop_assert!(owed.remove(&key));
-                queue.finish(&key, None);
-            }
-            prop_assert!(owed.is_empty() && queue.entries.is_empty());
-            prop_assert!(queue.lines.iter().all(|line| line.running == 0));
         }
-    }
 }

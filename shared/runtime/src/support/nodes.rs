@@ -80,7 +80,8 @@ mod tests {
         let selection = Flags::parse_from([&["x"], flags].concat()).nodes;
         let map =
             |pairs: &[(&str, &str)]| pairs.iter().map(|(k, v)| (k.to_string(), v.to_string())).collect();
-        let (fake, tier) = (map(&[DEFAULT_ANNOTATION]), map(&[("tier", "a")]));
+        let fake = map(&[DEFAULT_ANNOTATION]);
+        let tier = map(&[("tier", "a")]);
         let none = map(&[]);
         let nodes = [
             ("real", &none, &none),

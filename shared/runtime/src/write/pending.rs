@@ -204,10 +204,8 @@ mod tests {
 
     #[test]
     fn an_object_belongs_to_a_feed_by_labels_and_fields() {
-        let (pods, pod) = (
-            || Feed::new("v1", "Pod"),
-            json!({"metadata": {"labels": {"a": "1"}}, "spec": {"nodeName": "n"}}),
-        );
+        let pods = || Feed::new("v1", "Pod");
+        let pod = json!({"metadata": {"labels": {"a": "1"}}, "spec": {"nodeName": "n"}});
         assert!(belongs(&pods().labels("a=1").fields("spec.nodeName!=,status.phase!=Failed"), &pod));
         assert!(!belongs(&pods().labels("a=2"), &pod));
         assert!(!belongs(&pods().fields("spec.nodeName==m"), &pod));

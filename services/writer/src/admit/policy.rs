@@ -2,47 +2,45 @@
 
 use kubebus_protocol::{
     names::Name,
+    profile::Profile,
     reply::{Code, Refusal},
 };
 
-use crate::Options;
+use crate::options::Options;
 
-pub(crate) const BUILT_IN: [&str; 6] =
-    ["cluster-aggregator", "hash-checker", "leader-pool", "lease-renewer", "pod-simulator", "pps-reconciler"];
-/// Their buckets must never be made or used on a worker's word.
+/// No worker may have these names, or it could use the bucket of the watcher or the writer.
 const RESERVED: [&str; 2] = ["watcher", "writer"];
-/// Publishers of manifests run on nodes. They get a bucket, and none of the writer's rights.
-const PUBLISHERS: &str = "manifests";
 
-pub(crate) fn pattern(text: &str) -> Result<String, String> {
-    let sample = text.strip_suffix('*').map_or(text.into(), |prefix| format!("{prefix}x"));
-    sample
-        .parse::<Name>()
-        .map(|_| text.into())
-        .map_err(|_| "expected a worker's name, perhaps ending in *".into())
-}
-
+#[derive(Clone)]
 pub(crate) struct Policy {
     /// The namespace of the ServiceAccounts to impersonate.
     impersonate: Option<Name>,
+    /// The patterns of `--allow-worker`.
     allowed: Vec<String>,
+    profiles: &'static [Profile],
 }
 
 impl Policy {
-    pub fn new(options: &Options) -> Self {
-        let allowed =
-            BUILT_IN.into_iter().map(String::from).chain(options.allow_worker.iter().cloned()).collect();
-        Self { impersonate: options.impersonate.then(|| options.impersonate_namespace.clone()), allowed }
+    pub fn new(options: &Options, profiles: &'static [Profile]) -> Self {
+        let impersonate = options.impersonate.then(|| options.impersonate_namespace.clone());
+        Self { impersonate, allowed: options.allow_worker.clone(), profiles }
     }
 
+    /// The profile of a built-in worker.
+    pub fn profile(&self, worker: &Name) -> Option<&'static Profile> {
+        Profile::find(self.profiles, worker)
+    }
+
+    /// Whether `worker` may send intents.
     pub fn check(&self, worker: &Name) -> Result<(), Refusal> {
         let name = worker.as_str();
         let matches = |pattern: &String| {
             pattern.strip_suffix('*').map_or(pattern == name, |prefix| name.starts_with(prefix))
         };
-        if RESERVED.contains(&name) || name == PUBLISHERS {
+        let profile = self.profile(worker);
+        if RESERVED.contains(&name) || profile.is_some_and(|profile| !profile.writes) {
             Err(Refusal::new(Code::NotAllowed, format_args!("a worker cannot be named {name}")))
-        } else if self.impersonate.is_some() || self.allowed.iter().any(matches) {
+        } else if profile.is_some() || self.impersonate.is_some() || self.allowed.iter().any(matches) {
             Ok(())
         } else {
             Err(Refusal::new(
@@ -54,7 +52,7 @@ impl Policy {
 
     /// Whether `identity` may have its bucket made.
     pub fn check_enrolment(&self, identity: &Name) -> Result<(), Refusal> {
-        if identity.as_str() == PUBLISHERS { Ok(()) } else { self.check(identity) }
+        if self.profile(identity).is_some() { Ok(()) } else { self.check(identity) }
     }
 
     /// The user to impersonate for a worker.
@@ -68,6 +66,7 @@ impl Policy {
 #[cfg(test)]
 mod tests {
     use clap::Parser;
+    use kubebus_profiles::BUILT_IN;
 
     use super::*;
 
@@ -78,7 +77,7 @@ mod tests {
     }
 
     fn served(flags: &[&str]) -> Vec<&'static str> {
-        let policy = Policy::new(&Flags::parse_from([&["x"], flags].concat()).options);
+        let policy = Policy::new(&Flags::parse_from([&["x"], flags].concat()).options, BUILT_IN);
         let workers = ["lease-renewer", "mine", "mine-too", "watcher"];
         workers.into_iter().filter(|worker| policy.check(&worker.parse().unwrap()).is_ok()).collect()
     }
@@ -86,8 +85,8 @@ mod tests {
     #[test]
     fn publishers_of_manifests_get_a_bucket_and_nothing_else() {
         for flags in [&["x"][..], &["x", "--allow-worker=*"], &["x", "--impersonate"]] {
-            let (policy, name) =
-                (Policy::new(&Flags::parse_from(flags).options), PUBLISHERS.parse().unwrap());
+            let policy = Policy::new(&Flags::parse_from(flags).options, BUILT_IN);
+            let name = "manifests".parse().unwrap();
             assert!(policy.check_enrolment(&name).is_ok() && policy.check(&name).is_err());
         }
     }

@@ -23,9 +23,9 @@ type Counts = BTreeMap<Name, Traffic>;
 
 /// The counts of each second that had any, by when it began.
 #[derive(Default)]
-pub(crate) struct Tally(Mutex<VecDeque<(Instant, Counts)>>);
+pub(crate) struct TrafficCounter(Mutex<VecDeque<(Instant, Counts)>>);
 
-impl Tally {
+impl TrafficCounter {
     /// Counts the outcome of a write.
     pub fn count(&self, worker: &Name, heartbeat: bool, outcome: &Result<Done, Refusal>) {
         let mut seconds = self.0.lock();
@@ -44,7 +44,8 @@ impl Tally {
     }
 
     fn last_minute(&self) -> Counts {
-        let (mut seconds, mut sums) = (self.0.lock(), Counts::new());
+        let mut seconds = self.0.lock();
+        let mut sums = Counts::new();
         seconds.retain(|(began, _)| began.elapsed().as_secs() < TRAFFIC_SECONDS);
         for (worker, traffic) in seconds.iter().flat_map(|(_, counts)| counts) {
             sums.entry(worker.clone()).or_default().add(traffic);
@@ -53,14 +54,14 @@ impl Tally {
         busiest.sort_by_key(|(_, sum)| sum.writes + sum.heartbeats + sum.refusals.values().sum::<u64>());
         busiest.into_iter().rev().take(MAX_PUBLISHED).collect()
     }
-}
 
-/// Keeps the member's details up to date.
-pub(crate) async fn publish(tally: &Tally, member: &Member) -> Infallible {
-    loop {
-        let traffic = serde_json::to_string(&tally.last_minute()).unwrap_or_default();
-        member.set_detail(TRAFFIC, traffic);
-        tokio::time::sleep(Duration::from_secs(1)).await;
+    /// Keeps the member's details up to date.
+    pub async fn publish(&self, member: &Member) -> Infallible {
+        loop {
+            let traffic = serde_json::to_string(&self.last_minute()).unwrap_or_default();
+            member.set_detail(TRAFFIC, traffic);
+            tokio::time::sleep(Duration::from_secs(1)).await;
+        }
     }
 }
 
@@ -73,16 +74,17 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn counts_last_for_a_minute() {
-        let (tally, worker) = (Tally::default(), "w".parse().unwrap());
-        tally.count(&worker, false, &Ok(Done::default()));
+        let counter = TrafficCounter::default();
+        let worker = "w".parse().unwrap();
+        counter.count(&worker, false, &Ok(Done::default()));
         tokio::time::advance(Duration::from_secs(30)).await;
-        tally.count(&worker, true, &Ok(Done::default()));
-        tally.count(&worker, true, &Err(Refusal::new(Code::Conflict, "")));
+        counter.count(&worker, true, &Ok(Done::default()));
+        counter.count(&worker, true, &Err(Refusal::new(Code::Conflict, "")));
         let counts = |writes| json!({"w": {"writes": writes, "heartbeats": 1, "refusals": {"conflict": 1}}});
-        assert_eq!(json!(tally.last_minute()), counts(1));
+        assert_eq!(json!(counter.last_minute()), counts(1));
         tokio::time::advance(Duration::from_secs(30)).await;
-        assert_eq!(json!(tally.last_minute()), counts(0));
+        assert_eq!(json!(counter.last_minute()), counts(0));
         tokio::time::advance(Duration::from_secs(30)).await;
-        assert_eq!(json!(tally.last_minute()), json!({}));
+        assert_eq!(json!(counter.last_minute()), json!({}));
     }
 }

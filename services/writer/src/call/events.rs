@@ -3,27 +3,24 @@
 //! An Event's name is a hash of its content, so a repeat from any replica, or after a restart, finds it
 //! there and writes nothing. Once the API server has expired it, the next repeat records it again.
 
-use std::{collections::HashMap, time::Duration};
-
 use kubebus_protocol::{
     intent::{EventBody, Intent},
     names::{Name, sha256_hex},
     reply::{Code, Refusal},
 };
-use parking_lot::Mutex;
+
 use serde::Deserialize;
 use serde_json::json;
-use tokio::time::Instant;
 
-const REMEMBERED_FOR: Duration = Duration::from_secs(600);
-const MAX_REMEMBERED: usize = 20_000;
 const MAX_MESSAGE: usize = 4096;
 
 /// The create that records an Event intent.
 pub(crate) fn creation(worker: &Name, intent: &Intent, now: jiff::Timestamp) -> Result<Intent, Refusal> {
     let event = EventBody::deserialize(&intent.body)
         .map_err(|error| Refusal::new(Code::Invalid, format_args!("malformed Event: {error}")))?;
-    let (about, now, source) = (&intent.target, format!("{now:.0}"), format!("kubebus-{worker}"));
+    let about = &intent.target;
+    let now = format!("{now:.0}");
+    let source = format!("kubebus-{worker}");
     let content = json!([worker, about.kind_name(), about.name, intent.uid, event]).to_string();
     let mut create = Intent::create(json!({
         "apiVersion": "v1",
@@ -50,28 +47,6 @@ pub(crate) fn creation(worker: &Name, intent: &Intent, now: jiff::Timestamp) -> 
     }));
     create.dry_run = intent.dry_run;
     Ok(create)
-}
-
-/// The Events lately found to exist, so that a repeat costs no API call.
-#[derive(Default)]
-pub(crate) struct Recent(Mutex<HashMap<(String, String), Instant>>);
-
-impl Recent {
-    fn key(create: &Intent) -> (String, String) {
-        (create.target.namespace.clone(), create.target.name.clone())
-    }
-
-    pub fn contains(&self, create: &Intent) -> bool {
-        self.0.lock().get(&Self::key(create)).is_some_and(|at| at.elapsed() < REMEMBERED_FOR)
-    }
-
-    pub fn insert(&self, create: &Intent) {
-        let mut recent = self.0.lock();
-        if recent.len() >= MAX_REMEMBERED {
-            recent.clear();
-        }
-        recent.insert(Self::key(create), Instant::now());
-    }
 }
 
 #[cfg(test)]

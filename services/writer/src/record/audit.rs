@@ -2,29 +2,23 @@
 
 use std::{sync::LazyLock, time::Duration};
 
+use async_nats::jetstream::stream::Config;
 use futures::StreamExt;
-use kubebus_bus::{Backoff, Bus, Error};
+use kubebus_bus::{Backoff, Bus, Error, Task};
 use kubebus_protocol::{audit::Record, codec};
 use kubebus_telemetry::metrics::{self, Counter};
-use serde_json::json;
+
 use tokio::sync::mpsc;
-use tokio_util::task::AbortOnDropHandle;
 
 const QUEUE: usize = 4096;
 const IN_FLIGHT: usize = 32;
 const ATTEMPTS: usize = 10;
-const MAX_BYTES: u64 = 256 << 20;
+const MAX_BYTES: i64 = 256 << 20;
 /// Keeps one object that is written without end from pushing out the records of all others.
-const MAX_PER_OBJECT: u64 = 200;
+const MAX_PER_OBJECT: i64 = 200;
 
 static DROPPED: LazyLock<Counter<u64>> =
     LazyLock::new(|| metrics::counter("kubebus.audit.dropped", "Audit records that were lost"));
-
-pub(crate) fn age(text: &str) -> Result<Duration, String> {
-    let age = humantime::parse_duration(text).map_err(|error| format!("{error}; write it as 30m or 24h"))?;
-    let allowed = Duration::from_secs(1)..=Duration::from_secs(3650 * 24 * 3600);
-    if allowed.contains(&age) { Ok(age) } else { Err("it must be between 1s and 3650d".into()) }
-}
 
 pub(crate) struct Audit(mpsc::Sender<Record>);
 
@@ -37,27 +31,31 @@ impl Audit {
 }
 
 /// Starts recording. The task ends once the [`Audit`] is dropped and its queue is empty.
-pub(crate) fn start(bus: Bus, age: Duration) -> (Audit, AbortOnDropHandle<()>) {
+pub(crate) fn start(bus: Bus, age: Duration) -> (Audit, Task) {
     DROPPED.add(0, &[]);
     let (sender, mut queue) = mpsc::channel(QUEUE);
-    let task = tokio::spawn(async move {
-        // A failure here is mended by the first record.
+    let task = Task::spawn("audit", async move {
+        // If this fails, storing the first record creates the stream.
         _ = create(&bus, age).await;
         let records = futures::stream::poll_fn(|context| queue.poll_recv(context));
         records.for_each_concurrent(IN_FLIGHT, |record| store(&bus, age, record)).await;
     });
-    (Audit(sender), AbortOnDropHandle::new(task))
+    (Audit(sender), task)
 }
 
 async fn create(bus: &Bus, age: Duration) -> Result<(), Error> {
-    let settings =
-        json!({"max_age": age.as_nanos(), "max_bytes": MAX_BYTES, "max_msgs_per_subject": MAX_PER_OBJECT});
-    bus.ensure_stream(&bus.subjects().audit_stream(), &bus.subjects().scoped("audit.>"), settings).await
+    let config = Config {
+        max_age: age,
+        max_bytes: MAX_BYTES,
+        max_messages_per_subject: MAX_PER_OBJECT,
+        ..bus.stream_config(&bus.subjects().audit_stream(), &bus.subjects().scoped("audit.>"))
+    };
+    bus.create_stream(&config).await
 }
 
 async fn store(bus: &Bus, age: Duration, record: Record) {
-    let (subject, mut backoff) =
-        (bus.subjects().audit(&record.target), Backoff::up_to(Duration::from_secs(4)));
+    let subject = bus.subjects().audit(&record.target);
+    let mut backoff = Backoff::up_to(Duration::from_secs(4));
     for _ in 0..ATTEMPTS {
         let Ok(body) = codec::encode(&record) else { break };
         match bus.append(subject.clone(), body.into()).await {

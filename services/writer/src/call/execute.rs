@@ -4,7 +4,8 @@ use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use http::{Request, header::CONTENT_TYPE};
-use kubebus_kube::{Answer, Api, Failure, Found, Resource, query};
+use kubebus_bus::Recent;
+use kubebus_kube::{Answer, Api, Failure, Found, Resource, Right, query};
 use kubebus_protocol::{
     feed::split_api_version,
     intent::{Intent, Target, Verb},
@@ -13,13 +14,15 @@ use kubebus_protocol::{
 };
 use parking_lot::Mutex;
 use serde::Deserialize;
-use serde_json::{Value, json};
+use serde_json::Value;
 use tokio::time::Instant;
 
-use crate::call;
+use super::{events, request::Call};
 
 const REVIEW_KEPT: Duration = Duration::from_secs(30);
 const MAX_REVIEWS: usize = 10_000;
+const EVENT_KEPT: Duration = Duration::from_secs(600);
+const MAX_EVENTS: usize = 20_000;
 const DEFAULT_PAUSE: Duration = Duration::from_secs(1);
 
 /// Who an intent is carried out for, and by when.
@@ -30,12 +33,20 @@ pub(crate) struct Caller<'a> {
     pub deadline: Instant,
 }
 
+impl Caller<'_> {
+    pub fn time_left(&self) -> Duration {
+        self.deadline.saturating_duration_since(Instant::now())
+    }
+}
+
 pub(crate) struct Executor {
     api: Api,
     /// By apiVersion and kind. An entry is dropped when the server turns out not to serve it.
     resources: Mutex<HashMap<(String, String), Arc<Resource>>>,
-    /// When a user was last found to be allowed to read a kind in a namespace.
-    reviews: Mutex<HashMap<[String; 3], Instant>>,
+    /// Each user, kind and namespace for which a read was lately found to be allowed.
+    reviews: Recent<[String; 3]>,
+    /// The Events lately found to exist, so that a repeat costs no API call.
+    events: Recent<Target>,
 }
 
 fn kind_of(target: &Target) -> (String, String) {
@@ -82,8 +93,9 @@ fn done(answer: Answer, intent: &Intent) -> Result<Done, serde_json::Error> {
     }
     let Head { metadata } = serde_json::from_slice(&answer.body)?;
     let mut done = Done::default();
-    (done.uid, done.resource_version, done.warnings) =
-        (metadata.uid, metadata.resource_version, answer.warnings);
+    done.uid = metadata.uid;
+    done.resource_version = metadata.resource_version;
+    done.warnings = answer.warnings;
     if intent.target.name.is_empty() {
         done.name = metadata.name;
     }
@@ -100,17 +112,40 @@ fn done(answer: Answer, intent: &Intent) -> Result<Done, serde_json::Error> {
 
 impl Executor {
     pub fn new(api: Api) -> Self {
-        Self { api, resources: Mutex::default(), reviews: Mutex::default() }
+        Self {
+            api,
+            resources: Mutex::default(),
+            reviews: Recent::new(MAX_REVIEWS, REVIEW_KEPT),
+            events: Recent::new(MAX_EVENTS, EVENT_KEPT),
+        }
     }
 
-    /// Carries out an intent that passed [`call::validate`], and is not an Event.
+    /// Records an Event unless it is there already, in which case the outcome has no resourceVersion.
+    pub async fn record_event(&self, caller: &Caller<'_>, intent: &Intent) -> Result<Done, Refusal> {
+        let create = events::creation(caller.worker, intent, jiff::Timestamp::now())?;
+        if self.events.contains(&create.target) {
+            return Ok(Done::default());
+        }
+        let mut done = match self.run(caller, &create).await {
+            Err(refusal) if refusal.code == Code::AlreadyExists => Done::default(),
+            outcome => outcome?,
+        };
+        if create.is_write() {
+            self.events.insert(create.target);
+        }
+        done.uid.clear();
+        Ok(done)
+    }
+
+    /// Carries out a valid intent that is not an Event.
     pub async fn run(&self, caller: &Caller<'_>, intent: &Intent) -> Result<Done, Refusal> {
         Ok(self.exchange(caller, intent).await?.0)
     }
 
     /// As [`Self::run`], with the body of the API server's answer.
     pub async fn exchange(&self, caller: &Caller<'_>, intent: &Intent) -> Result<(Done, Bytes), Refusal> {
-        let (target, resource) = (&intent.target, self.resource(intent).await?);
+        let target = &intent.target;
+        let resource = self.resource(intent).await?;
         if intent.return_object && intent.verb != Verb::Get {
             self.check_may_read(caller, target, &resource).await?;
         }
@@ -121,16 +156,15 @@ impl Executor {
         }
         let when = |condition, value| if condition { value } else { "" };
         let manager = format!("kubebus-{}", caller.worker);
-        // The server gives up with us, so that a write does not land long after its worker has moved on.
-        let timeout =
-            format!("{}ms", caller.deadline.saturating_duration_since(Instant::now()).as_millis().max(1));
+        // The server gets the same deadline, so that a write does not land long after its worker has moved on.
+        let timeout = format!("{}ms", caller.time_left().as_millis().max(1));
         let parameters = query(&[
             ("fieldManager", when(!matches!(intent.verb, Verb::Get | Verb::Delete), &manager)),
             ("dryRun", when(intent.dry_run && intent.verb != Verb::Get, "All")),
             ("force", when(intent.force && intent.verb == Verb::Apply, "true")),
             ("timeout", &timeout),
         ]);
-        let outcome = self.send(caller, &path, &parameters, call::of(intent)).await;
+        let outcome = self.send(caller, path + &parameters, Call::of(intent)).await;
         if outcome.as_ref().is_err_and(|refusal| refusal.code == Code::NotServed) {
             self.resources.lock().remove(&kind_of(target));
         }
@@ -141,27 +175,18 @@ impl Executor {
         })
     }
 
-    async fn send(
-        &self,
-        caller: &Caller<'_>,
-        path: &str,
-        parameters: &str,
-        call: call::Call,
-    ) -> Result<Answer, Refusal> {
-        let mut request = Request::builder()
-            .method(call.method)
-            .uri(format!("{path}{parameters}"))
-            .header(CONTENT_TYPE, call.content_type);
+    async fn send(&self, caller: &Caller<'_>, uri: String, call: Call) -> Result<Answer, Refusal> {
+        let mut request =
+            Request::builder().method(call.method).uri(uri).header(CONTENT_TYPE, call.content_type);
         if let Some(user) = &caller.user {
             request = request.header("Impersonate-User", user);
         }
         let body = if call.body.is_null() { Vec::new() } else { call.body.to_string().into_bytes() };
-        let left = caller.deadline.saturating_duration_since(Instant::now());
-        self.api.call(request.body(body), left).await.map_err(refusal)
+        self.api.call(request.body(body), caller.time_left()).await.map_err(refusal)
     }
 
     async fn resource(&self, intent: &Intent) -> Result<Arc<Resource>, Refusal> {
-        let (target, subresource) = (&intent.target, &intent.subresource);
+        let Intent { target, subresource, .. } = intent;
         let misfit = |resource: &Resource| {
             if !subresource.is_empty() && !resource.subresources.contains(subresource) {
                 return Some(Refusal::new(
@@ -195,8 +220,8 @@ impl Executor {
         misfit(&resource).map_or(Ok(resource), Err)
     }
 
-    /// The answer to any write holds the whole object, even to an empty dry-run patch. So the right to
-    /// write must not stand in for the right to read.
+    /// The API server answers any write with the whole object, even an empty dry-run patch. Without this
+    /// check, a worker that may write an object could read it too.
     async fn check_may_read(
         &self,
         caller: &Caller<'_>,
@@ -205,26 +230,22 @@ impl Executor {
     ) -> Result<(), Refusal> {
         let Some(user) = &caller.user else { return Ok(()) };
         let question = [user.clone(), target.kind_name(), target.namespace.clone()];
-        if self.reviews.lock().get(&question).is_some_and(|at| at.elapsed() < REVIEW_KEPT) {
+        if self.reviews.contains(&question) {
             return Ok(());
         }
-        let attributes = json!({"verb": "get", "group": target.group(), "resource": resource.plural, "namespace": target.namespace});
-        let review =
-            Intent::new(Verb::Create, Target::default(), json!({"spec": {"resourceAttributes": attributes}}));
-        let answer = self
-            .send(caller, "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews", "", call::of(&review))
-            .await?;
-        if serde_json::from_slice::<Value>(&answer.body).unwrap_or_default()["status"]["allowed"] != true {
+        let right = Right {
+            verb: "get",
+            group: target.group(),
+            resource: &resource.plural,
+            namespace: &target.namespace,
+        };
+        if !self.api.allows(Some(user), right, caller.time_left()).await.map_err(refusal)? {
             return Err(Refusal::new(
                 Code::Forbidden,
                 format_args!("{user} may not get {}, so it cannot ask for the object", resource.plural),
             ));
         }
-        let mut reviews = self.reviews.lock();
-        if reviews.len() >= MAX_REVIEWS {
-            reviews.clear();
-        }
-        reviews.insert(question, Instant::now());
+        self.reviews.insert(question);
         Ok(())
     }
 }

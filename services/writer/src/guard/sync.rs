@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, convert::Infallible, sync::LazyLock, time::Dura
 
 use async_nats::{Message, Subscriber};
 use futures::StreamExt;
-use kubebus_bus::{Backoff, Bus, Member, Roster};
+use kubebus_bus::{Backoff, Bus, Error, Member, Roster};
 use kubebus_kube::{Api, Failure};
 use kubebus_protocol::{
     guard::{HeldBy, Hold, Order, REPORT_KEY},
@@ -20,7 +20,6 @@ use kubebus_telemetry::{
 use tokio::time::Instant;
 
 use super::{Guards, Note, holds::Store, state::News};
-use crate::policy::BUILT_IN;
 
 /// Orders are passed on at once, so this only bounds the effect of a lost note or an edit by hand.
 const READ_EVERY: Duration = Duration::from_secs(2);
@@ -30,7 +29,7 @@ static HELD: LazyLock<Gauge<i64>> =
 static FIGHTS: LazyLock<Gauge<i64>> =
     LazyLock::new(|| metrics::gauge("kubebus.fights", "Objects over which a worker is in a fight"));
 
-pub(crate) struct Keeper<'a> {
+pub(crate) struct HoldSync<'a> {
     guards: &'a Guards,
     store: Store,
     member: &'a Member,
@@ -39,24 +38,42 @@ pub(crate) struct Keeper<'a> {
     notes: Option<Subscriber>,
     problem: String,
     holds: BTreeMap<Name, Hold>,
-    /// The values last recorded, by worker and by `by`; a fight's has none.
+    /// The gauges' last values, by worker and by who made the hold. `None` there stands for the gauge of fights.
     series: BTreeMap<(Name, Option<&'static str>), i64>,
 }
 
-impl<'a> Keeper<'a> {
-    pub async fn start(guards: &'a Guards, api: Api, member: &'a Member) -> Result<Self, kubebus_bus::Error> {
-        let (bus, failed) = (&guards.bus, |error| kubebus_bus::Error::Client(format!("{error}")));
-        let orders =
-            bus.client().queue_subscribe(bus.subjects().hold(), "writer".into()).await.map_err(failed)?;
-        let notes = Some(bus.client().subscribe(guards.subject()).await.map_err(failed)?);
-        let store = Store::new(api, guards.state.lock().options.holds_namespace.clone());
-        let (writers, (problem, holds)) = (Roster::follow(member.bucket().clone()), Default::default());
+impl<'a> HoldSync<'a> {
+    pub async fn start(guards: &'a Guards, api: Api, member: &'a Member) -> Result<Self, Error> {
+        let bus = &guards.bus;
+        let orders = bus
+            .client()
+            .queue_subscribe(bus.subjects().hold(), "writer".into())
+            .await
+            .map_err(Error::nats)?;
+        let notes = Some(bus.client().subscribe(guards.subject()).await.map_err(Error::nats)?);
+        let limits = guards.state.lock().limits.clone();
+        let store = Store::new(api, limits.holds_namespace);
+        let writers = Roster::follow(member.bucket().clone());
         // They are zeroed by the first report, so that dashboards find the metrics from the start.
-        let built_in = BUILT_IN.iter().filter_map(|worker| worker.parse::<Name>().ok());
+        let built_in = limits
+            .profiles
+            .iter()
+            .filter(|profile| profile.writes)
+            .filter_map(|profile| profile.name.parse::<Name>().ok());
         let series = built_in
             .flat_map(|worker| [None, Some("breaker"), Some("operator")].map(|by| ((worker.clone(), by), 0)))
             .collect();
-        Ok(Self { guards, store, member, writers, orders, notes, problem, holds, series })
+        Ok(Self {
+            guards,
+            store,
+            member,
+            writers,
+            orders,
+            notes,
+            problem: String::new(),
+            holds: BTreeMap::new(),
+            series,
+        })
     }
 
     /// Waits until the holds are read, so that a new replica lets no paused worker through. A writer that
@@ -70,7 +87,8 @@ impl<'a> Keeper<'a> {
     }
 
     pub async fn run(mut self) -> Infallible {
-        let (guards, mut notes) = (self.guards, futures::stream::iter(self.notes.take()).flatten());
+        let guards = self.guards;
+        let mut notes = futures::stream::iter(self.notes.take()).flatten();
         let hearing = async {
             while let Some(message) = notes.next().await {
                 let Ok(Note { from, worker, news }) = Bus::read(&message) else { continue };
@@ -120,7 +138,9 @@ impl<'a> Keeper<'a> {
         };
         let outcome = syncing.await;
         let problem = outcome.as_ref().err().map(|(act, failure)| self.store.problem(act, failure));
-        if let (Some(problem), true) = (&problem, self.problem.is_empty()) {
+        if let Some(problem) = &problem
+            && self.problem.is_empty()
+        {
             tracing::warn!("{problem}");
         }
         self.problem = problem.unwrap_or_default();
@@ -154,7 +174,7 @@ impl<'a> Keeper<'a> {
         }
         let stored = match self.store.read().await {
             Ok(mut stored) => stored.remove(&worker),
-            // Such a writer has the breaker's holds only in memory, and they must still be able to end.
+            // A writer that may not read the ConfigMap keeps the breaker's holds in memory. `resume` ends those too.
             Err(failure)
                 if failure.code() == 403 && self.guards.state.lock().unsaved.contains_key(&worker) =>
             {
@@ -164,7 +184,7 @@ impl<'a> Keeper<'a> {
         };
         let before = stored.clone().or_else(|| self.guards.state.lock().unsaved.get(&worker).cloned());
         if wanted.is_none() {
-            // First, so that no replica lets the worker go on with its old count.
+            // The counts are cleared before the hold goes, or the next deletion would trip the breaker again.
             self.guards.state.lock().hear(&worker, &news, Instant::now());
         }
         let stands = match (&stored, &wanted) {

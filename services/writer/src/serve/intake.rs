@@ -1,7 +1,9 @@
 //! Intents that have arrived and are not yet read.
 //!
-//! The NATS client bounds its own queue by count, not by size, and in one line for all workers. Emptying
-//! it into this one before each intent is read keeps a flood out of memory, and out of the others' way.
+//! The NATS client keeps all workers' messages in one queue, and bounds it by count, not by size. So the
+//! server empties that queue into this one before it reads each intent. A flood then takes little memory,
+//! and other workers do not wait behind it. This shares out the CPU time of decoding; the slots for API
+//! calls are shared out later, by the [`queue`](crate::queue), once it is known which lane an intent needs.
 
 use std::collections::{HashMap, VecDeque};
 
@@ -66,8 +68,15 @@ mod tests {
     use super::*;
 
     fn message(subject: &str, length: usize) -> Message {
-        let (subject, payload) = (subject.into(), Default::default());
-        Message { subject, reply: None, payload, headers: None, status: None, description: None, length }
+        Message {
+            subject: subject.into(),
+            reply: None,
+            payload: Default::default(),
+            headers: None,
+            status: None,
+            description: None,
+            length,
+        }
     }
 
     #[test]

@@ -1,7 +1,11 @@
-//! Checks an intent's claim against its worker's bucket.
+//! Fencing: refusing an intent from a replica that no longer owns the key.
+//!
+//! A claim can still move between this check and the API call. What makes such a late write harmless is
+//! its preconditions: it lands only if the object is exactly as it was read.
 
-use std::{collections::HashMap, time::Duration};
+use std::time::Duration;
 
+use hashlink::LruCache;
 use kubebus_bus::{Bucket, Bus, Roster, Verdict};
 use kubebus_protocol::{
     member::ClaimRef,
@@ -9,41 +13,38 @@ use kubebus_protocol::{
     reply::{Code, Refusal},
 };
 use parking_lot::Mutex;
-use tokio::time::Instant;
 
 /// A worker often sends its first intent before the news of its claim gets here.
 const CATCH_UP: Duration = Duration::from_millis(250);
 const MAX_ROSTERS: usize = 1024;
 
 /// The buckets of the workers that have sent claims, followed live.
-pub(crate) struct Rosters {
+pub(crate) struct Fence {
     bus: Bus,
-    followed: Mutex<HashMap<Name, (Roster, Instant)>>,
+    followed: Mutex<LruCache<Name, Roster>>,
 }
 
-impl Rosters {
+impl Fence {
     pub fn new(bus: Bus) -> Self {
-        Self { bus, followed: Mutex::default() }
+        Self { bus, followed: Mutex::new(LruCache::new(MAX_ROSTERS)) }
     }
 
     fn of(&self, worker: &Name) -> Roster {
         let mut followed = self.followed.lock();
-        if followed.len() >= MAX_ROSTERS && !followed.contains_key(worker) {
-            let idlest = followed.iter().min_by_key(|(_, (_, used))| *used).map(|(worker, _)| worker.clone());
-            idlest.map(|worker| followed.remove(&worker));
+        if let Some(roster) = followed.get(worker) {
+            return roster.clone();
         }
-        let follow = || (Roster::follow(Bucket::of(&self.bus, worker)), Instant::now());
-        let (roster, used) = followed.entry(worker.clone()).or_insert_with(follow);
-        *used = Instant::now();
-        roster.clone()
+        let roster = Roster::follow(Bucket::of(&self.bus, worker));
+        followed.insert(worker.clone(), roster.clone());
+        roster
     }
 
-    /// Refuses an owner that is known to be deposed. The check and the API call are not atomic, so it is
-    /// the write's preconditions that make a late one harmless.
-    pub async fn check(&self, worker: &Name, claim: &ClaimRef) -> Result<(), Refusal> {
+    /// Refuses an intent whose claim its sender does not own. An intent from outside a pass has no claim.
+    pub async fn check(&self, worker: &Name, claim: Option<&ClaimRef>) -> Result<(), Refusal> {
+        let Some(claim @ ClaimRef { name, .. }) = claim else { return Ok(()) };
         let mut view = self.of(worker).view();
         _ = tokio::time::timeout(CATCH_UP, view.wait_for(|view| view.check(claim) != Verdict::Unseen)).await;
-        let (verdict, name) = (view.borrow().check(claim), &claim.name);
+        let verdict = view.borrow().check(claim);
         match verdict {
             Verdict::Held => Ok(()),
             Verdict::Deposed => {

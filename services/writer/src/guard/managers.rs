@@ -2,7 +2,7 @@
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 
-use kubebus_protocol::diff::Diff;
+use kubebus_protocol::{diff::Diff, path::FieldPath};
 use serde_json::{Map, Value};
 
 use super::fights::{Change, MAX_FIELDS};
@@ -14,12 +14,12 @@ const MAX_PATH: usize = 512;
 pub(super) fn changes(diff: &Diff, managed: &Value) -> Option<Vec<Change>> {
     let known = !diff.before_unknown && diff.fields.len() <= MAX_FIELDS;
     let changes = diff.fields.iter().map(|field| {
-        let change = || Change {
-            path: field.path.clone(),
+        let path = FieldPath::from(field.path.clone());
+        (field.path.len() <= MAX_PATH).then(|| Change {
             value: hash(field.after.as_ref()),
-            managers: managers(managed, &field.path),
-        };
-        (field.path.len() <= MAX_PATH).then(change)
+            managers: managers(managed, &path),
+            path,
+        })
     });
     known.then(|| changes.collect())?
 }
@@ -36,29 +36,26 @@ fn hash(value: Option<&Value>) -> u64 {
     hasher.finish()
 }
 
-fn managers(managed: &Value, path: &str) -> Vec<String> {
-    let path = format!(".{path}");
+fn managers(managed: &Value, path: &FieldPath) -> Vec<String> {
     let entries = managed.as_array().into_iter().flatten();
-    let owning = entries.filter(|entry| manages(&entry["fieldsV1"], &path));
+    let owning = entries.filter(|entry| manages(&entry["fieldsV1"], &FieldPath::default(), path));
     owning.filter_map(|entry| entry["manager"].as_str()).map(String::from).collect()
 }
 
-/// Whether a tree in the format `FieldsV1` has the field at `path`.
-fn manages(tree: &Value, path: &str) -> bool {
+/// Whether `tree`, which describes the field `at` in the format `FieldsV1`, has the field `path`.
+fn manages(tree: &Value, at: &FieldPath, path: &FieldPath) -> bool {
     let Some(children) = tree.as_object() else { return false };
     if children.is_empty() {
         // A list with no children is atomic, and belongs to its manager whole.
-        return path.is_empty() || (path.starts_with('[') && !path.starts_with("[\""));
+        return path == at || path.is_in_list(at);
     }
+    let below = |child, at: FieldPath| path.is_within(&at) && manages(child, &at, path);
     children.iter().any(|(key, child)| match key.split_at_checked(2) {
-        Some(("f:", name)) => [format!(".{name}"), format!("[{}]", Value::from(name))]
-            .iter()
-            .any(|step| path.strip_prefix(step).is_some_and(|rest| manages(child, rest))),
-        Some(("k:", item)) => {
-            serde_json::from_str::<Map<_, _>>(item).into_iter().flatten().any(|(key, value)| {
-                let rest = value.as_str().and_then(|value| path.strip_prefix(&format!("[{key}={value}]")));
-                rest.is_some_and(|rest| rest.is_empty() || manages(child, rest))
-            })
+        Some(("f:", name)) => below(child, at.field(name)),
+        Some(("k:", keys)) => {
+            let keys = serde_json::from_str::<Map<_, _>>(keys).into_iter().flatten();
+            let mut items = keys.filter_map(|(key, value)| Some(at.item(&key, value.as_str()?)));
+            items.any(|item| *path == item || below(child, item))
         }
         _ => false,
     })
@@ -97,7 +94,7 @@ mod tests {
             ("metadata.finalizers", &[]),
         ];
         for (path, expected) in cases {
-            assert_eq!(managers(&managed, path), expected, "{path}");
+            assert_eq!(managers(&managed, &path.to_owned().into()), expected, "{path}");
         }
     }
 

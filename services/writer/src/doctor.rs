@@ -1,0 +1,121 @@
+//! What `kubebus doctor` learns through the writer: whether RBAC and admission let the workers write.
+//!
+//! The question names workers and nothing else, so the asker cannot use it to act as one of them.
+
+use std::time::Duration;
+
+use futures::future::try_join_all;
+
+use kubebus_bus::Bus;
+use kubebus_kube::{Api, Failure, Right};
+use kubebus_protocol::{
+    inspect::{Checkup, Finding},
+    intent::Intent,
+    profile::{Grant, Profile},
+    reply::{Code, Refusal},
+};
+use serde_json::Value;
+use tokio::time::Instant;
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::{
+    admit::Policy,
+    call::{Caller, Executor},
+};
+
+const CALL_TIME: Duration = Duration::from_secs(12);
+const MAX_WORKERS: usize = 256;
+
+/// Answers checkups until the handle is dropped.
+pub(crate) fn start(bus: &Bus, api: &Api, policy: &Policy) -> AbortOnDropHandle<()> {
+    let api = api.clone();
+    let policy = policy.clone();
+    bus.answer("checkup", move |checkup| run(api.clone(), policy.clone(), checkup))
+}
+
+async fn run(api: Api, policy: Policy, mut checkup: Checkup) -> Result<Vec<Finding>, Refusal> {
+    checkup.workers.sort();
+    checkup.workers.dedup();
+    let mut findings = Vec::new();
+    for worker in checkup.workers.iter().take(MAX_WORKERS) {
+        let user = policy.user(worker);
+        if let Err(refusal) = policy.check(worker) {
+            let message = format!("{worker} is running, but may not write");
+            findings.push(Finding::problem("rbac", message, refusal.message));
+            continue;
+        }
+        let Some(profile) = policy.profile(worker) else { continue };
+        findings.extend(rights(&api, profile, user.as_deref()).await?);
+        if let Some(object) = profile.admission_probe {
+            findings.extend(
+                probe(&api, Caller { worker, user, deadline: Instant::now() + CALL_TIME }, object()).await,
+            );
+        }
+    }
+    Ok(findings)
+}
+
+async fn rights(api: &Api, profile: &Profile, user: Option<&str>) -> Result<Option<Finding>, Refusal> {
+    let worker = profile.name;
+    let reviews =
+        profile.grants.iter().flat_map(|grant| grant.verbs.iter().map(|verb| lack(api, user, verb, *grant)));
+    let who = user.unwrap_or("the writer's user");
+    let lacks = match try_join_all(Vec::from_iter(reviews)).await {
+        Ok(reviews) if reviews.is_empty() => return Ok(None),
+        Ok(reviews) => Vec::from_iter(reviews.into_iter().flatten()).join(", "),
+        Err(failure) if failure.code() == 403 => {
+            let fix = format!("let the writer impersonate {who}");
+            return Ok(Some(Finding::problem("rbac", format!("cannot act for {worker}: {failure}"), fix)));
+        }
+        Err(failure) => return Err(Refusal::new(Code::Unavailable, failure)),
+    };
+    Ok(Some(if lacks.is_empty() {
+        Finding::ok("rbac", format!("{worker} may make its writes"))
+    } else {
+        Finding::problem(
+            "rbac",
+            format!("{worker} may not {lacks}"),
+            format!("bind a role with those rules to {who}"),
+        )
+    }))
+}
+
+/// The right, in words, if the user lacks it.
+async fn lack(api: &Api, user: Option<&str>, verb: &str, grant: Grant) -> Result<Option<String>, Failure> {
+    let Grant { group, resource, namespace, .. } = grant;
+    let allowed = api.allows(user, Right { verb, group, resource, namespace }, CALL_TIME).await?;
+    let (resource, subresource) = resource.split_once('/').unwrap_or((resource, ""));
+    let after =
+        |before: &str, part: &str| if part.is_empty() { String::new() } else { format!("{before}{part}") };
+    Ok((!allowed).then(|| {
+        format!(
+            "{verb} {resource}{}{}{}",
+            after(".", group),
+            after("/", subresource),
+            after(" in ", namespace)
+        )
+    }))
+}
+
+/// Has the API server call a worker's webhook, by a dry run of creating `object`.
+async fn probe(api: &Api, caller: Caller<'_>, object: Value) -> Option<Finding> {
+    let create = Intent::create(object).dry_run();
+    let kind = &create.target.kind;
+    match Executor::new(api.clone()).run(&caller, &create).await {
+        Ok(_) => Some(Finding::ok("webhooks", format!("a dry run of a {kind} passes admission"))),
+        Err(refusal)
+            if refusal.code == Code::Timeout || refusal.message.contains("failed calling webhook") =>
+        {
+            Some(Finding::problem(
+                "webhooks",
+                format!("a dry run of a {kind} fails: {}", refusal.message),
+                format!(
+                    "check that clientConfig reaches {}'s --webhook-addr, and that caBundle signs its --webhook-cert",
+                    caller.worker
+                ),
+            ))
+        }
+        // A missing CRD or right has a finding of its own.
+        Err(_) => None,
+    }
+}

@@ -1,0 +1,243 @@
+//! Sharing the slots for API calls between workers.
+
+use std::{
+    collections::HashMap,
+    sync::{Arc, LazyLock},
+    time::Duration,
+};
+
+use kubebus_protocol::{
+    intent::Request,
+    names::Name,
+    reply::{Code, Refusal},
+};
+use kubebus_telemetry::metrics::{self, KeyValue, UpDownCounter};
+use parking_lot::Mutex;
+use tokio::{
+    sync::{Semaphore, SemaphorePermit},
+    time::Instant,
+};
+
+use crate::{classify::is_lease, options::Options};
+
+const MAX_WAITING: usize = 512;
+/// Of decoded intents, by their weight.
+const MAX_BYTES: usize = 64 << 20;
+const MAX_WORKERS: usize = 256;
+const SHADOW_SLOTS: usize = 8;
+const FULL_PAUSE: Duration = Duration::from_millis(250);
+
+static IN_LANES: LazyLock<UpDownCounter<i64>> = LazyLock::new(|| {
+    metrics::level("kubebus.queue.intents", "Intents that wait in the writer or are in flight")
+});
+
+/// Leases and shadows have lanes of their own, so that no flood of other writes can delay a Lease, and no
+/// shadow can delay live work.
+pub(crate) struct Lanes {
+    leases: Lane,
+    shadows: Lane,
+    others: Lane,
+}
+
+/// A number of slots, each for one API call in flight.
+pub(crate) struct Lane {
+    slots: Arc<Semaphore>,
+    /// The most slots for one worker, so that calls which hang leave some for the others.
+    share: usize,
+    lines: Mutex<HashMap<Name, Arc<Line>>>,
+}
+
+/// One worker's intents in one lane.
+struct Line {
+    /// Only the intent that has this lock waits for a slot. Slots go out in the order of waiting, so the
+    /// workers take turns however long their lines are.
+    front: tokio::sync::Mutex<()>,
+    share: Semaphore,
+    load: Mutex<Load>,
+}
+
+#[derive(Default)]
+struct Load {
+    tickets: usize,
+    bytes: usize,
+    throttled_until: Option<Instant>,
+}
+
+/// A place in a line. Dropping it gives the place up.
+pub(crate) struct Ticket {
+    slots: Arc<Semaphore>,
+    line: Arc<Line>,
+    worker: Name,
+    bytes: usize,
+}
+
+pub(crate) fn full(worker: &Name) -> Refusal {
+    Refusal::new(Code::Busy, format_args!("the writer's queue for {worker} is full")).after(FULL_PAUSE)
+}
+
+impl Load {
+    fn check_throttle(&self) -> Result<(), Refusal> {
+        match self.throttled_until.map(|until| until.saturating_duration_since(Instant::now())) {
+            None | Some(Duration::ZERO) => Ok(()),
+            Some(left) => Err(Refusal::new(Code::Busy, "the API server asked for a pause").after(left)),
+        }
+    }
+
+    fn is_idle(&self) -> bool {
+        self.tickets == 0 && self.check_throttle().is_ok()
+    }
+}
+
+impl Lanes {
+    pub fn new(options: &Options) -> Self {
+        Self {
+            leases: Lane::new(options.lease_concurrency.into()),
+            shadows: Lane::new(SHADOW_SLOTS),
+            others: Lane::new(options.write_concurrency.into()),
+        }
+    }
+
+    pub fn of(&self, request: &Request) -> &Lane {
+        match request {
+            Request { shadow: true, .. } => &self.shadows,
+            Request { intent, .. } if is_lease(intent) => &self.leases,
+            _ => &self.others,
+        }
+    }
+}
+
+impl Lane {
+    fn new(slots: usize) -> Self {
+        Self { slots: Arc::new(Semaphore::new(slots)), share: slots - slots / 4, lines: Mutex::default() }
+    }
+
+    /// Joins a worker's line with a request of `bytes`, or tells the worker to slow down.
+    pub fn enter(&self, worker: &Name, bytes: usize) -> Result<Ticket, Refusal> {
+        let mut lines = self.lines.lock();
+        if !lines.contains_key(worker) {
+            lines.retain(|_, line| !line.load.lock().is_idle());
+            if lines.len() >= MAX_WORKERS {
+                return Err(full(worker));
+            }
+        }
+        let line = lines.entry(worker.clone()).or_insert_with(|| {
+            Arc::new(Line {
+                front: Default::default(),
+                share: Semaphore::new(self.share),
+                load: Mutex::default(),
+            })
+        });
+        let mut load = line.load.lock();
+        load.check_throttle()?;
+        if load.tickets >= self.share + MAX_WAITING || (load.bytes > 0 && load.bytes + bytes > MAX_BYTES) {
+            return Err(full(worker));
+        }
+        load.tickets += 1;
+        load.bytes += bytes;
+        IN_LANES.add(1, &[KeyValue::new("worker", worker.to_string())]);
+        Ok(Ticket { slots: self.slots.clone(), line: line.clone(), worker: worker.clone(), bytes })
+    }
+}
+
+impl Ticket {
+    /// Waits for a slot, which is free again once the result is dropped.
+    pub async fn turn(&self) -> Result<[SemaphorePermit<'_>; 2], Refusal> {
+        let closed = |error| Refusal::new(Code::Unavailable, error);
+        let _front = self.line.front.lock().await;
+        let share = self.line.share.acquire().await.map_err(closed)?;
+        let slot = self.slots.acquire().await.map_err(closed)?;
+        self.line.load.lock().check_throttle()?;
+        Ok([slot, share])
+    }
+
+    /// Refuses this worker's intents in this lane for a while.
+    pub fn throttle(&self, pause: Duration) {
+        self.line.load.lock().throttled_until = Some(Instant::now() + pause);
+    }
+}
+
+impl Drop for Ticket {
+    fn drop(&mut self) {
+        IN_LANES.add(-1, &[KeyValue::new("worker", self.worker.to_string())]);
+        let mut load = self.line.load.lock();
+        load.tickets -= 1;
+        load.bytes -= self.bytes;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::{task::JoinSet, time::sleep};
+
+    use super::*;
+
+    const CALL: Duration = Duration::from_secs(1);
+
+    fn enter(lane: &Lane, worker: &str) -> Result<Ticket, Refusal> {
+        lane.enter(&worker.parse().unwrap(), 1)
+    }
+
+    /// Makes a call of one second for each of `workers`, and gives each worker with the second in which it began.
+    async fn calls(lane: &Lane, workers: &[&'static str]) -> Vec<(u64, &'static str)> {
+        let start = Instant::now();
+        let mut calls = JoinSet::new();
+        for &worker in workers {
+            let ticket = enter(lane, worker).unwrap();
+            calls.spawn(async move {
+                let _slot = ticket.turn().await.unwrap();
+                let began = start.elapsed().as_secs();
+                sleep(CALL).await;
+                (began, worker)
+            });
+        }
+        let mut calls = calls.join_all().await;
+        calls.sort();
+        calls
+    }
+
+    #[test]
+    fn a_flood_is_refused_at_the_bound_and_another_worker_is_not() {
+        let lane = Lane::new(1);
+        let _flood: Vec<_> = (0..=MAX_WAITING).map(|_| enter(&lane, "flood").unwrap()).collect();
+        let refusal = enter(&lane, "flood").err().unwrap();
+        assert_eq!((refusal.code, refusal.retry_after()), (Code::Busy, FULL_PAUSE));
+        assert!(enter(&lane, "calm").is_ok());
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn workers_take_turns_however_long_their_lines_are() {
+        let order = calls(&Lane::new(1), &["a", "a", "a", "a", "b", "b", "c"]).await;
+        assert_eq!(String::from_iter(order.into_iter().map(|(_, worker)| worker)), "abcabaa");
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn one_worker_cannot_take_every_slot() {
+        let began = calls(&Lane::new(4), &["many", "many", "many", "many", "other"]).await;
+        assert_eq!(began, [(0, "many"), (0, "many"), (0, "many"), (0, "other"), (1, "many")]);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn tickets_that_give_up_leave_the_lane_as_it_was() {
+        let lane = Lane::new(2);
+        let many = ["a", "b"].repeat(5);
+        assert!(tokio::time::timeout(CALL / 2, calls(&lane, &many)).await.is_err());
+        sleep(CALL).await;
+        assert_eq!(lane.slots.available_permits(), 2);
+        for line in lane.lines.lock().values() {
+            let load = line.load.lock();
+            assert_eq!((load.tickets, load.bytes, line.share.available_permits()), (0, 0, 2));
+        }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_throttled_worker_is_refused_until_the_pause_ends() {
+        let lane = Lane::new(1);
+        let [first, queued] = ["a", "a"].map(|worker| enter(&lane, worker).unwrap());
+        first.throttle(Duration::from_secs(3));
+        drop(first);
+        assert_eq!(queued.turn().await.unwrap_err().retry_after(), Duration::from_secs(3));
+        assert!(enter(&lane, "a").is_err() && enter(&lane, "b").is_ok());
+        tokio::time::advance(Duration::from_secs(3)).await;
+        assert!(enter(&lane, "a").is_ok());
+    }
+}
