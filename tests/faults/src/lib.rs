@@ -1,7 +1,8 @@
 //! Tries to break kubebus's promises. Start at [`run`].
 //!
 //! A [`schedule`] of faults is injected into the whole pipeline while a workload changes its inputs. The
-//! checker judges only by what the API server shows, and shares no code with the product.
+//! checker judges only by what the API server shows, and shares no code with the product. [`run_script`] lends
+//! the same rig, workload and checker to other tests.
 
 #![allow(clippy::expect_used, clippy::panic, clippy::unwrap_used, reason = "a panic is how a run fails")]
 
@@ -16,4 +17,4 @@ mod timeline;
 mod workload;
 
 pub use memory::Growth;
-pub use run::{Report, run};
+pub use run::{Checked, Report, Runner, run, run_script};

@@ -87,10 +87,11 @@ pub(crate) struct Rig {
 }
 
 impl Rig {
-    pub async fn start(sandbox: Sandbox, files: &Files) -> Self {
+    pub async fn start(sandbox: Sandbox, files: &Files, writer_flags: &[&str]) -> Self {
         let mut replicas = Vec::new();
         for (service, number) in SERVICES.into_iter().flat_map(|service| [(service, 0), (service, 1)]) {
-            replicas.push(replica(&sandbox, files, service, number).await);
+            let flags = if service == "writer" { writer_flags } else { &[] };
+            replicas.push(replica(&sandbox, files, service, number, flags).await);
         }
         let rig = Self { replicas, sandbox };
         join_all(rig.replicas.iter().map(async |replica| replica.process.lock().await.ready().await)).await;
@@ -124,12 +125,21 @@ impl Rig {
     }
 }
 
-async fn replica(sandbox: &Sandbox, files: &Files, service: &'static str, number: usize) -> Replica {
+async fn replica(
+    sandbox: &Sandbox,
+    files: &Files,
+    service: &'static str,
+    number: usize,
+    flags: &[&str],
+) -> Replica {
     let to_nats = join_all(sandbox.nats().nodes().iter().map(|node| Proxy::start(node.address()))).await;
     let (webhook, mut to_api) = (Port::reserve(), None);
     let mut launch = command(sandbox, files, service, number, &webhook)
         .name(format!("{service} replica {number}"))
         .nats_url(Vec::from_iter(to_nats.iter().map(Proxy::nats_url)).join(","));
+    for flag in flags {
+        launch = launch.arg(flag);
+    }
     if SERVICES[..2].contains(&service) {
         let (proxy, kubeconfig) = sandbox.control_plane().proxy_as(USER, USER).await;
         (launch, to_api) = (launch.kubeconfig(kubeconfig), Some(proxy));

@@ -1,19 +1,20 @@
 //! One run: rounds of faults under the workload, each followed by the checks.
 
 use std::panic::AssertUnwindSafe;
+use std::path::Path;
 use std::time::Duration;
 
 use futures::FutureExt;
 use futures::future::join_all;
-use kubebus_sandbox::{Builder, PATIENCE};
+use kubebus_sandbox::{Builder, PATIENCE, Sandbox};
 use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
 
 use crate::check::{Checker, storms, unprompted};
 use crate::inject::Injector;
 use crate::memory::Growth;
-use crate::rig::{self, Files, Rig};
-use crate::schedule::{Fault, Round, SAFE_OUTAGE, Step};
+use crate::rig::{self, Files, Replica, Rig};
+use crate::schedule::{Fault, Round, SAFE_OUTAGE, Step, Who};
 use crate::timeline::Timeline;
 use crate::workload::Workload;
 
@@ -39,34 +40,54 @@ pub struct Report {
 
 /// Runs the rounds on a new sandbox, and then a rolling restart at rest. The seed fixes the workload.
 pub async fn run(sandbox: Builder, seed: u64, rounds: impl IntoIterator<Item = Round>) -> Report {
+    let mut report = Report::default();
+    let script = async |runner: &Runner| runner.run(rounds, &mut report).await;
+    report.failure = run_script(sandbox, seed, &[], script).await.err();
+    report
+}
+
+/// Starts every service on a new sandbox, and hands over to `script`. The error holds the broken promises,
+/// with the timeline.
+pub async fn run_script(
+    sandbox: Builder,
+    seed: u64,
+    writer_flags: &[&str],
+    script: impl AsyncFnOnce(&Runner) -> Checked<()>,
+) -> Result<(), String> {
     let timeline = Timeline::new(seed);
     let sandbox = rig::servers(sandbox).await;
     let files = Files::new(&sandbox);
     let workload = Workload::create(sandbox.api(), &files, seed).await;
-    let rig = Rig::start(sandbox, &files).await;
+    let rig = Rig::start(sandbox, &files, writer_flags).await;
     let checker = Checker::start(&rig.sandbox, &files, workload.wishes.clone());
     let runner =
         Runner { injector: Injector::new(&rig, &checker), rig: &rig, workload, checker: &checker, timeline };
 
-    let mut report = Report::default();
-    let outcome = AssertUnwindSafe(runner.run(rounds, &mut report)).catch_unwind().await;
+    let whole = async {
+        runner.converge().await?;
+        script(&runner).await?;
+        runner.converge().await?;
+        none_of(rig.casualties().await)
+    };
+    let outcome = AssertUnwindSafe(whole).catch_unwind().await;
     let outcome = outcome.unwrap_or_else(|_| Err(vec!["a step of the run failed, as printed above".into()]));
-    if let Err(mut broken) = outcome {
+    outcome.map_err(|mut broken| {
         broken.extend(checker.take_violations());
         broken.truncate(30);
         rig.sandbox.print_log_tails();
-        report.failure = Some(format!("{}seed {seed} failed:\n  {}", runner.timeline, broken.join("\n  ")));
-    }
-    report
+        format!("{}seed {seed} failed:\n  {}", runner.timeline, broken.join("\n  "))
+    })
 }
 
-type Checked<T> = Result<T, Vec<String>>;
+/// A result whose error lists the promises that were broken.
+pub type Checked<T> = Result<T, Vec<String>>;
 
 fn none_of(broken: Vec<String>) -> Checked<()> {
     if broken.is_empty() { Ok(()) } else { Err(broken) }
 }
 
-struct Runner<'a> {
+/// The running services, with their workload and their checker.
+pub struct Runner<'a> {
     rig: &'a Rig,
     workload: Workload,
     checker: &'a Checker,
@@ -76,7 +97,6 @@ struct Runner<'a> {
 
 impl Runner<'_> {
     async fn run(&self, rounds: impl IntoIterator<Item = Round>, report: &mut Report) -> Checked<()> {
-        self.converge().await?;
         // A restore needs a copy.
         self.round(&Round::alone(Fault::BackUpNats, 0)).await?;
         let mut samples = vec![Vec::new(); self.rig.replicas.len()];
@@ -95,37 +115,62 @@ impl Runner<'_> {
             self.injector.inject(Round::alone(Fault::RollingRestart, 0).steps[0]).await;
             sleep(REST).await;
         })
-        .await?;
-        self.converge().await?;
-        none_of(self.rig.casualties().await)
+        .await
     }
 
-    async fn round(&self, round: &Round) -> Checked<Duration> {
+    /// The servers.
+    pub fn sandbox(&self) -> &Sandbox {
+        &self.rig.sandbox
+    }
+
+    /// Stops these replicas with SIGTERM.
+    pub async fn stop(&self, who: &[Who]) {
+        join_all(self.replicas(who).map(async |replica| replica.process.lock().await.terminate().await))
+            .await;
+    }
+
+    /// Starts stopped replicas again from this `kubebus` binary, and waits until they are ready.
+    pub async fn start(&self, who: &[Who], kubebus: &Path) {
+        let kubebus = kubebus.canonicalize().expect("find a kubebus binary");
+        let start = async |replica: &Replica| {
+            let mut process = replica.process.lock().await;
+            process.set_program(&kubebus);
+            process.restart();
+            process.ready().await;
+            assert_eq!(process.program(), kubebus, "the program of {}", process.name());
+        };
+        join_all(self.replicas(who).map(start)).await;
+    }
+
+    fn replicas(&self, who: &[Who]) -> impl Iterator<Item = &Replica> {
+        who.iter().flat_map(|who| self.rig.of(*who))
+    }
+
+    /// Does `action` while the workload runs, and then makes the checks that follow a round of faults.
+    pub async fn under_load(&self, what: &str, action: impl Future<Output = ()>) -> Checked<()> {
+        let action = async {
+            self.timeline.note(what);
+            action.await;
+            Instant::now()
+        };
+        self.recover_from(action, true).await?;
+        none_of(self.rig.casualties().await)?;
+        none_of(self.checker.take_violations())
+    }
+
+    /// Injects a round's faults while the workload runs, checks the promises, and gives the time to recover.
+    pub async fn round(&self, round: &Round) -> Checked<Duration> {
         let lone = round.steps.first().filter(|_| round.steps.len() == 1);
         let traces = || {
             lone.filter(|step| step.hold >= LEAD_IN * 3).and_then(|step| self.injector.traces_of(step.fault))
         };
-        let (traces_before, stop) = (traces(), CancellationToken::new());
+        let traces_before = traces();
         self.checker.allow_lapses(round.is_long());
         let faults = async {
-            let _stop_at_the_end = stop.clone().drop_guard();
-            sleep(LEAD_IN).await;
             let ends = join_all(round.steps.iter().map(|step| self.step(*step))).await;
-            let ended = ends.into_iter().max().unwrap_or_else(Instant::now);
-            if !round.busy_recovery {
-                stop.cancel();
-            }
-            self.checker.take_writes();
-            self.recover().await.map(|last| (ended, ended.elapsed(), last))
+            ends.into_iter().max().unwrap_or_else(Instant::now)
         };
-        let (ended, recovery, last) = tokio::join!(faults, self.workload.churn(&stop)).0?;
-        self.timeline.note(format_args!("recovered in {recovery:.1?}; last: {last}"));
-        self.converge().await?;
-        let writes = self.checker.take_writes();
-        if !round.busy_recovery {
-            none_of(storms(&writes, ended.elapsed()))?;
-        }
-        self.rest(async || sleep(REST).await).await?;
+        let recovery = self.recover_from(faults, round.busy_recovery).await?;
         let lapses = self.checker.allow_lapses(false);
         if lapses > 0 {
             self.timeline.note(format_args!("{lapses} nodes went NotReady"));
@@ -135,6 +180,31 @@ impl Runner<'_> {
         }
         none_of(self.rig.casualties().await)?;
         none_of(self.checker.take_violations())?;
+        Ok(recovery)
+    }
+
+    /// Runs the workload through `trouble`, which gives the moment that it ended, and waits until the
+    /// cluster is at rest again. Gives the time to recover. `busy` is [`Round::busy_recovery`].
+    async fn recover_from(&self, trouble: impl Future<Output = Instant>, busy: bool) -> Checked<Duration> {
+        let stop = CancellationToken::new();
+        let faults = async {
+            let _stop_at_the_end = stop.clone().drop_guard();
+            sleep(LEAD_IN).await;
+            let ended = trouble.await;
+            if !busy {
+                stop.cancel();
+            }
+            self.checker.take_writes();
+            self.recover().await.map(|last| (ended, ended.elapsed(), last))
+        };
+        let (ended, recovery, last) = tokio::join!(faults, self.workload.churn(&stop)).0?;
+        self.timeline.note(format_args!("recovered in {recovery:.1?}; last: {last}"));
+        self.converge().await?;
+        let writes = self.checker.take_writes();
+        if !busy {
+            none_of(storms(&writes, ended.elapsed()))?;
+        }
+        self.rest(async || sleep(REST).await).await?;
         Ok(recovery)
     }
 
@@ -174,7 +244,8 @@ impl Runner<'_> {
         }
     }
 
-    async fn converge(&self) -> Checked<()> {
+    /// Waits until every output is what its inputs call for.
+    pub async fn converge(&self) -> Checked<()> {
         let (began, mut nudged) = (Instant::now(), Instant::now());
         loop {
             let differences = self.checker.differences();
@@ -197,7 +268,7 @@ impl Runner<'_> {
 
     /// Checks that kubebus writes only heartbeats `meanwhile`. That is done again if one of Kubernetes' own
     /// controllers was still changing an input.
-    async fn rest(&self, meanwhile: impl AsyncFn()) -> Checked<()> {
+    pub async fn rest(&self, meanwhile: impl AsyncFn()) -> Checked<()> {
         let began = Instant::now();
         while began.elapsed() < PATIENCE {
             let term = self.checker.term();

@@ -169,6 +169,12 @@ impl Process {
         }
     }
 
+    /// The program that it runs, as the kernel reports it. Linux only, and only while it runs.
+    pub fn program(&self) -> PathBuf {
+        fs::read_link(format!("/proc/{}/exe", self.pid))
+            .unwrap_or_else(|error| panic!("find the program of {}: {error}", self.name))
+    }
+
     /// Its resident memory in bytes. Linux only, and only while it runs.
     pub fn rss(&self) -> u64 {
         self.memory("VmRSS:")

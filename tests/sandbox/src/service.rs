@@ -125,6 +125,18 @@ impl Service {
         self.process.kill();
         self.process = self.launch.process();
     }
+
+    /// Has each later [`restart`](Self::restart) run another program, with the same arguments and variables.
+    pub fn set_program(&mut self, program: &Path) {
+        let old = std::mem::replace(&mut self.launch.command, Command::new(program));
+        self.launch.command.args(old.get_args());
+        for (name, value) in old.get_envs() {
+            match value {
+                Some(value) => self.launch.command.env(name, value),
+                None => self.launch.command.env_remove(name),
+            };
+        }
+    }
 }
 
 impl Deref for Service {

@@ -12,7 +12,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
-pub use self::optional::{cargo_build, jaeger, prometheus, python};
+pub use self::optional::{cargo_build, helm, jaeger, prometheus, python};
 
 /// A conda-forge package.
 #[derive(Clone, Copy, Debug)]
@@ -142,6 +142,11 @@ pub fn go_install(name: &str, package: &str) -> Result<PathBuf, Error> {
     })
 }
 
+/// Installs the tool `name` by calling `build` with a directory, which it must make and give a `bin`.
+pub fn install(name: &str, build: impl FnOnce(&Path) -> Result<(), Error>) -> Result<PathBuf, Error> {
+    cached(&cache_dir()?, name, build)
+}
+
 /// A `go` command: the one on `PATH` if it is new enough, else a pinned one.
 pub fn go() -> Result<Command, Error> {
     let new_enough = |go: &PathBuf| {
@@ -230,7 +235,8 @@ fn lock(cache: &Path, name: &str) -> io::Result<File> {
     Ok(file)
 }
 
-fn run(step: &str, command: &mut Command) -> Result<(), Error> {
+/// Runs one step of an install, and reports its progress on standard error.
+pub fn run(step: &str, command: &mut Command) -> Result<(), Error> {
     let failed = |cause: String| Error::Step { step: step.into(), cause };
     progress(step);
     let child = command.stdin(Stdio::null()).stdout(io::stderr()).spawn();

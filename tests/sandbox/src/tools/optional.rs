@@ -15,6 +15,12 @@ const PROMETHEUS: Package = Package {
     build: "ha8f183a_0.tar.bz2",
     sha256: "8fa3d0b91d722c2e98ce9f74f497f9e5a7134f60cd9454766a84bd887b948954",
 };
+const HELM: Package = Package {
+    name: "kubernetes-helm",
+    version: "4.2.0",
+    build: "h519d9b9_0.conda",
+    sha256: "3ffe57d53a8e727ac8c896efad0c2cd334bda2aa9d79332a0b63beccbbff693b",
+};
 const PYTHON: Package = Package {
     name: "python",
     version: "3.15.1",
@@ -27,6 +33,11 @@ const JAEGER_PACKAGE: &str = "github.com/jaegertracing/jaeger/cmd/all-in-one";
 
 fn repository() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../..")
+}
+
+/// `helm`.
+pub fn helm() -> Result<PathBuf, Error> {
+    conda(&format!("helm-{}", HELM.version), &[HELM])
 }
 
 /// `prometheus` and `promtool`.
@@ -47,7 +58,8 @@ pub fn jaeger() -> Result<PathBuf, Error> {
     })
 }
 
-/// A virtual environment with `python`, and what these files of `examples/python-worker` pin.
+/// A virtual environment with `python`, and what these files pin. A relative path starts at
+/// `examples/python-worker`.
 pub fn python(requirements: &[&str]) -> Result<PathBuf, Error> {
     let files = requirements.iter().map(|file| repository().join("examples/python-worker").join(file));
     let (files, mut pins) = (Vec::from_iter(files), DefaultHasher::new());
