@@ -13,6 +13,7 @@ mod today;
 mod upgrade;
 
 use std::panic::AssertUnwindSafe;
+use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Instant;
 
@@ -36,6 +37,9 @@ struct Args {
     /// Check against this release alone
     #[arg(long, value_name = "NUMBER")]
     release: Option<u32>,
+    /// Run this kubebus binary as today's instead of building one
+    #[arg(long, value_name = "PATH")]
+    kubebus: Option<PathBuf>,
 }
 
 #[derive(Clone, Copy, Debug, ValueEnum)]
@@ -89,7 +93,10 @@ async fn run(args: Args) -> Result<ExitCode, Box<dyn std::error::Error>> {
     if releases.is_empty() {
         return Err("--release names no release; RELEASES in tests/compat/src/main.rs lists them".into());
     }
-    let today = Today::build()?;
+    let today = match &args.kubebus {
+        Some(path) => Today::given(path)?,
+        None => Today::build()?,
+    };
 
     let mut summary = Vec::new();
     let mut code = ExitCode::SUCCESS;

@@ -22,6 +22,13 @@ impl Today {
         Ok(Self { kubebus: private_copy(&built, "kubebus-new-") })
     }
 
+    pub fn given(kubebus: &Path) -> Result<Self, String> {
+        if !kubebus.is_file() {
+            return Err(format!("--kubebus {}: no such file", kubebus.display()));
+        }
+        Ok(Self { kubebus: private_copy(kubebus, "kubebus-new-") })
+    }
+
     pub fn kubebus(&self) -> &Path {
         &self.kubebus
     }
@@ -41,7 +48,9 @@ pub fn compile(source: &str) -> Result<TempPath, tools::Error> {
 
 /// A copy that no later build replaces. It is removed when dropped.
 fn private_copy(program: &Path, prefix: &str) -> TempPath {
-    let folder = program.parent().expect("a program is in a directory");
+    // The temporary directory may forbid running programs, and this program's own cannot.
+    let this = std::env::current_exe().expect("find this program");
+    let folder = this.parent().expect("a program is in a directory");
     let copy = tempfile::Builder::new().prefix(prefix).tempfile_in(folder).expect("make a file");
     let copy = copy.into_temp_path();
     fs::copy(program, &copy).expect("copy a program");
