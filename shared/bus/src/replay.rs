@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use async_nats::{
     HeaderMap, Message, StatusCode, Subject, Subscriber,
-    jetstream::consumer::{self, AckPolicy, push},
+    jetstream::consumer::{self, AckPolicy},
 };
 use bytes::Bytes;
 use futures::StreamExt;
@@ -66,10 +66,12 @@ impl Replay {
     async fn with(bus: &Bus, stream: &str, filters: &[String], headers_only: bool) -> Result<Self, Error> {
         let breaks = bus.breaks();
         let name = random_id();
-        let config = push::Config {
+        let inbox = bus.client().new_inbox();
+        // Not `push::Config`, which spells `mem_storage` in a way that the server refuses.
+        let config = consumer::Config {
             name: Some(name.clone()),
             description: Some(bus.identity().to_string()),
-            deliver_subject: bus.client().new_inbox(),
+            deliver_subject: Some(inbox.clone()),
             ack_policy: AckPolicy::None,
             filter_subjects: filters.to_vec(),
             headers_only,
@@ -80,7 +82,7 @@ impl Replay {
             num_replicas: 1,
             ..Default::default()
         };
-        let messages = bus.client().subscribe(config.deliver_subject.clone()).await.map_err(Error::nats)?;
+        let messages = bus.client().subscribe(inbox).await.map_err(Error::nats)?;
         let request = json!({"stream_name": stream, "config": config}).to_string();
         let created: consumer::Info = bus.api(&format!("CONSUMER.CREATE.{stream}.{name}"), request).await?;
         let pending = created.num_pending + created.delivered.consumer_sequence;
