@@ -11,6 +11,7 @@ mod foundation;
 mod guards;
 mod hash_checker;
 mod inspect;
+mod layout;
 mod leader_pool;
 mod lease_renewer;
 mod observe;

@@ -6,6 +6,7 @@ mod limits;
 mod passes;
 mod recovery;
 mod start_up;
+mod supervision;
 mod writes;
 
 use std::{collections::BTreeMap, sync::Arc};
