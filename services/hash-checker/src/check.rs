@@ -15,7 +15,7 @@ use tokio::time::{Instant, timeout_at};
 
 use crate::{Finding, Kind, NAME, reports::Report};
 
-/// Pages are closed at this size. With one more report, one still fits NATS's default `max_payload`.
+/// A page ends once it is over this size. Even with the largest report it fits NATS's default `max_payload`.
 const PAGE: usize = 128 << 10;
 /// With the longest names and details, a report of this many findings is 750 KiB.
 const MAX_FINDINGS: usize = 300;
@@ -51,7 +51,7 @@ impl Outcome {
     /// The outcome of a check that could not be made.
     pub fn cannot_tell(options: &Options, cause: impl std::fmt::Display) -> Self {
         let node = options.node.as_deref().unwrap_or_default();
-        Self { findings: vec![Finding::new(node, "", "", Kind::CannotTell, cause)], nodes: 0 }
+        Self { findings: vec![Finding::cannot_tell(node, cause)], nodes: 0 }
     }
 
     /// 2 if anything cannot be told, else 1 if there is a finding other than a note, else 0.
@@ -71,7 +71,7 @@ pub(crate) struct Question {
     pub node: Option<String>,
 }
 
-/// Part of one replica's answer.
+/// Part of one replica's answer, or all the pages of one survey merged.
 #[derive(Default, Deserialize, Serialize)]
 #[serde(default)]
 pub(crate) struct Page {
@@ -86,16 +86,62 @@ impl Page {
     pub fn unable(cause: String) -> Self {
         Self { unable: Some(cause), ..Self::default() }
     }
+
+    fn merge(&mut self, page: Page) {
+        for (node, report) in page.nodes {
+            let known = self.nodes.entry(node).or_default();
+            *known = report.or(known.take());
+        }
+        self.complete |= page.complete;
+        self.unable = page.unable.or(self.unable.take());
+    }
+
+    /// Keeps the final reports of an earlier survey, so that nodes need not all be at rest at one moment.
+    fn remember(&mut self, earlier: &Self) {
+        for (node, report) in self.nodes.iter_mut().filter(|(_, report)| !is_final(report)) {
+            if let Some(old) = earlier.nodes.get(node).filter(|old| is_final(old) || report.is_none()) {
+                report.clone_from(old);
+            }
+        }
+    }
+
+    fn is_final(&self) -> bool {
+        self.complete && self.nodes.values().all(is_final)
+    }
+
+    fn outcome(self, options: &Options) -> Outcome {
+        if !self.complete {
+            let why = self.unable.as_deref().unwrap_or("no hash-checker answered in time");
+            return Outcome::cannot_tell(options, why);
+        }
+        let mut outcome = Outcome::default();
+        for (node, report) in self.nodes {
+            if !is_final(&report) {
+                outcome.findings.push(Finding::cannot_tell(&node, "the node is still being worked on"));
+            }
+            outcome.nodes += usize::from(report.as_ref().is_some_and(|report| report.covered));
+            outcome.findings.extend(report.into_iter().flat_map(|report| report.findings));
+        }
+        if outcome.nodes == 0 && outcome.findings.is_empty() {
+            let whom = if options.node.is_some() { "this node" } else { "any node" };
+            let why = format!("no directory is published for {whom}; run `kubebus manifests publish`");
+            return Outcome::cannot_tell(options, why);
+        }
+        outcome.findings.sort();
+        outcome
+    }
 }
 
 pub(crate) fn paginate(nodes: impl IntoIterator<Item = (String, Option<Report>)>) -> Vec<Page> {
-    let (mut pages, mut page, mut size) = (Vec::new(), Page::default(), 0);
+    let mut pages = Vec::new();
+    let mut page = Page::default();
+    let mut size = 0;
     for (node, mut report) in nodes {
         if let Some(Report { findings, .. }) =
             report.as_mut().filter(|report| report.findings.len() > MAX_FINDINGS)
         {
             let left_out = format!("{} more findings are left out", findings.drain(MAX_FINDINGS..).len());
-            findings.push(Finding::new(&node, "", "", Kind::CannotTell, left_out));
+            findings.push(Finding::cannot_tell(&node, left_out));
         }
         size += codec::encode(&(&node, &report)).map_or(0, |bytes| bytes.len());
         page.nodes.insert(node, report);
@@ -108,66 +154,6 @@ pub(crate) fn paginate(nodes: impl IntoIterator<Item = (String, Option<Report>)>
     pages
 }
 
-/// The answers to one asking.
-#[derive(Default)]
-struct Tally(Page);
-
-impl Tally {
-    fn add(&mut self, page: Page) {
-        for (node, report) in page.nodes {
-            let known = self.0.nodes.entry(node).or_default();
-            *known = report.or(known.take());
-        }
-        self.0.complete |= page.complete;
-        self.0.unable = page.unable.or(self.0.unable.take());
-    }
-
-    /// Keeps the final reports of an earlier asking, so that nodes need not all be at rest at one moment.
-    fn remember(&mut self, earlier: &Self) {
-        for (node, report) in self.0.nodes.iter_mut().filter(|(_, report)| !is_final(report)) {
-            if let Some(old) = earlier.0.nodes.get(node).filter(|old| is_final(old) || report.is_none()) {
-                report.clone_from(old);
-            }
-        }
-    }
-
-    fn is_final(&self) -> bool {
-        self.0.complete && self.0.nodes.values().all(is_final)
-    }
-
-    fn outcome(self, options: &Options) -> Outcome {
-        if !self.0.complete {
-            return Outcome::cannot_tell(
-                options,
-                self.0.unable.as_deref().unwrap_or("no hash-checker answered in time"),
-            );
-        }
-        let mut outcome = Outcome::default();
-        for (node, report) in self.0.nodes {
-            if !is_final(&report) {
-                outcome.findings.push(Finding::new(
-                    &node,
-                    "",
-                    "",
-                    Kind::CannotTell,
-                    "the node is still being worked on",
-                ));
-            }
-            outcome.nodes += usize::from(report.as_ref().is_some_and(|report| report.covered));
-            outcome.findings.extend(report.into_iter().flat_map(|report| report.findings));
-        }
-        if outcome.nodes == 0 && outcome.findings.is_empty() {
-            let whom = if options.node.is_some() { "this node" } else { "any node" };
-            return Outcome::cannot_tell(
-                options,
-                format!("no directory is published for {whom}; run `kubebus manifests publish`"),
-            );
-        }
-        outcome.findings.sort();
-        outcome
-    }
-}
-
 fn is_final(report: &Option<Report>) -> bool {
     report.as_ref().is_some_and(|report| !report.provisional)
 }
@@ -175,17 +161,15 @@ fn is_final(report: &Option<Report>) -> bool {
 /// Asks for the findings. Whatever goes wrong is a finding too, of the kind [`Kind::CannotTell`].
 pub async fn run(bus: &Bus, options: &Options) -> Outcome {
     let deadline = Instant::now() + options.timeout.clamp(ROUND, Duration::from_secs(3600));
-    let mut best = Tally::default();
+    let mut best = Page::default();
     while Instant::now() < deadline && !best.is_final() {
         match ask(bus, options, &best, deadline).await {
-            // The deadline may cut the last asking short.
-            Ok(tally) if !tally.0.complete && tally.0.unable.is_none() => {}
-            Ok(tally) => best = tally,
+            // The deadline may cut the last survey short.
+            Ok(merged) if !merged.complete && merged.unable.is_none() => {}
+            Ok(merged) => best = merged,
             Err(Error::NoResponders(_)) => {
-                return Outcome::cannot_tell(
-                    options,
-                    "no hash-checker is running; start `kubebus hash-checker`",
-                );
+                let why = "no hash-checker is running; start `kubebus hash-checker`";
+                return Outcome::cannot_tell(options, why);
             }
             Err(error) => return Outcome::cannot_tell(options, error),
         }
@@ -193,16 +177,17 @@ pub async fn run(bus: &Bus, options: &Options) -> Outcome {
     best.outcome(options)
 }
 
-async fn ask(bus: &Bus, options: &Options, earlier: &Tally, deadline: Instant) -> Result<Tally, Error> {
+async fn ask(bus: &Bus, options: &Options, earlier: &Page, deadline: Instant) -> Result<Page, Error> {
     let mut survey = Survey::start(bus, NAME, &Question { node: options.node.clone() }).await?;
-    let (mut tally, mut wait) = (Tally::default(), SILENCE);
-    while !tally.is_final() {
+    let mut merged = Page::default();
+    let mut wait = SILENCE;
+    while !merged.is_final() {
         let Ok(page) = timeout_at(deadline.min(Instant::now() + wait), survey.next()).await else { break };
-        tally.add(page?);
+        merged.merge(page?);
         wait = ROUND;
     }
-    tally.remember(earlier);
-    Ok(tally)
+    merged.remember(earlier);
+    Ok(merged)
 }
 
 #[cfg(test)]
@@ -217,25 +202,25 @@ mod tests {
         (node.into(), Some(Report { covered: true, provisional: false, findings }))
     }
 
-    fn tally(replicas: impl IntoIterator<Item = Vec<(String, Option<Report>)>>) -> Tally {
-        let mut tally = Tally::default();
-        replicas.into_iter().flat_map(paginate).for_each(|page| tally.add(page));
-        tally
+    fn merged(replicas: impl IntoIterator<Item = Vec<(String, Option<Report>)>>) -> Page {
+        let mut merged = Page::default();
+        replicas.into_iter().flat_map(paginate).for_each(|page| merged.merge(page));
+        merged
     }
 
     #[test]
     fn a_node_that_no_replica_reports_on_is_never_clean() {
         let first = vec![report("a", &[]), ("b".into(), None)];
-        assert!(!tally([first.clone()]).is_final());
-        assert_eq!(tally([first.clone()]).outcome(&ALL).exit_code(), 2);
-        let both = tally([first, vec![("a".into(), None), report("b", &[])]]);
+        assert!(!merged([first.clone()]).is_final());
+        assert_eq!(merged([first.clone()]).outcome(&ALL).exit_code(), 2);
+        let both = merged([first, vec![("a".into(), None), report("b", &[])]]);
         assert!(both.is_final());
         assert_eq!(both.outcome(&ALL).exit_code(), 0);
     }
 
     #[test]
     fn notes_are_clean_and_doubt_outranks_findings() {
-        let code = |kinds| tally([vec![report("a", kinds)]]).outcome(&ALL).exit_code();
+        let code = |kinds| merged([vec![report("a", kinds)]]).outcome(&ALL).exit_code();
         assert_eq!(code(&[Kind::Note]), 0);
         assert_eq!(code(&[Kind::Note, Kind::Stale]), 1);
         assert_eq!(code(&[Kind::Stale, Kind::CannotTell]), 2);
@@ -243,7 +228,7 @@ mod tests {
 
     #[test]
     fn nothing_published_is_not_clean() {
-        assert_eq!(tally([vec![("a".into(), Some(Report::default()))]]).outcome(&ALL).exit_code(), 2);
+        assert_eq!(merged([vec![("a".into(), Some(Report::default()))]]).outcome(&ALL).exit_code(), 2);
     }
 
     #[test]

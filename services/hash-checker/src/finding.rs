@@ -32,6 +32,11 @@ impl Finding {
         }
         Self { node: node.into(), file: file.into(), pod: pod.into(), finding, detail }
     }
+
+    /// Says that there is no verdict on a node as a whole.
+    pub(crate) fn cannot_tell(node: &str, why: impl fmt::Display) -> Self {
+        Self::new(node, "", "", Kind::CannotTell, why)
+    }
 }
 
 /// The kinds of [`Finding`].

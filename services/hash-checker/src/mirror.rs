@@ -6,18 +6,8 @@ use jiff::Timestamp;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
+use crate::annotation;
 use crate::manifest::{Manifest, text_of};
-
-pub(crate) mod annotation {
-    pub const HASH: &str = "kubernetes.io/config.hash";
-    pub const MIRROR: &str = "kubernetes.io/config.mirror";
-    pub const SEEN: &str = "kubernetes.io/config.seen";
-    pub const SOURCE: &str = "kubernetes.io/config.source";
-    /// Marks a mirror pod as ours, and names the scope that its manifest was published for.
-    pub const SCOPE: &str = "kubebus.io/manifest-scope";
-    /// What a manifest cannot set.
-    pub const OVERWRITTEN: [&str; 4] = [HASH, SEEN, SOURCE, SCOPE];
-}
 
 /// A pod in the cache. Of an ordinary pod nothing is kept, so its changes wake no key.
 #[derive(Debug, Deserialize, PartialEq)]
@@ -27,13 +17,13 @@ pub(crate) struct Pod(pub Option<Box<Mirror>>);
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Mirror {
     pub node: String,
-    /// Its `config.mirror`, which is opaque unless the mirror is ours.
+    /// Its `config.mirror` annotation. Only if we made the mirror pod is this a manifest's hash.
     pub hash: String,
     pub from_file: bool,
     /// Set if the mirror is ours.
     pub scope: Option<String>,
     pub grace: Duration,
-    /// Seconds that a deletion under way has allowed.
+    /// The grace period in seconds, once the pod is being deleted.
     pub deletion_grace: Option<i64>,
     pub has_finalizers: bool,
     /// Labels, annotations and spec as JSON text, which is a tenth of the size of a parsed value.
@@ -64,7 +54,7 @@ impl From<Whole> for Pod {
                 node: text_of(&spec["nodeName"]).into(),
                 hash: hash.clone(),
                 from_file: annotations.get(annotation::SOURCE).is_some_and(|source| source == "file"),
-                // A kubelet copies annotations from a manifest, but its hash is never this long.
+                // A kubelet may have copied the scope from a manifest. Only our hashes have 64 digits.
                 scope: annotations.get(annotation::SCOPE).filter(|_| hash.len() == 64).cloned(),
                 grace: grace(&spec),
                 deletion_grace: deletion_grace_period_seconds,
@@ -126,7 +116,7 @@ pub(crate) fn build(manifest: &Manifest, seen: Timestamp, node: &str, node_uid: 
     json!({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec})
 }
 
-/// Gives a pod a name that nothing holds, since a dry run under the mirror's own name is refused.
+/// Gives a pod an unused name, since a dry run under the mirror's own name is refused.
 pub(crate) fn rename_for_dry_run(pod: &mut Value) {
     let name = text_of(&pod["metadata"]["name"]);
     let stem = name[..name.floor_char_boundary(200)].trim_end_matches(['.', '-']);

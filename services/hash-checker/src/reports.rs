@@ -26,8 +26,8 @@ pub(crate) struct Report {
     pub findings: Vec<Finding>,
 }
 
-/// Keeps a report, and its part of the metrics, for as long as the key's memory holds it. So both go at
-/// a handover.
+/// A report and its share of the metrics. The key's memory owns it, so both are withdrawn when the key moves
+/// to another replica.
 pub(crate) struct Posted {
     report: Report,
     alarms: Vec<Kind>,

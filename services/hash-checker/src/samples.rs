@@ -38,10 +38,8 @@ pub fn web_with(old: &str, new: &str) -> String {
 /// Each manifest of the reference data by its name, with the mirror pod that a real kubelet made of it.
 pub fn kubelet_pairs() -> Vec<(String, Vec<u8>, Value)> {
     let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../../shared/data/mirror-pairs");
-    let Ok(entries) = std::fs::read_dir(&folder) else {
-        eprintln!("skipped: the reference data is not at {}", folder.display());
-        return Vec::new();
-    };
+    let entries = std::fs::read_dir(&folder)
+        .unwrap_or_else(|error| panic!("the reference data is not at {}: {error}", folder.display()));
     let names = entries.map(|entry| entry.unwrap().file_name().into_string().unwrap());
     let pairs = Vec::from_iter(names.filter_map(|name| {
         let stem = name.strip_suffix(".mirror.json")?;

@@ -7,23 +7,23 @@ use std::{
 };
 
 use kubebus_runtime::{
-    Code, Context, Error, Feed, Halt, Handle, Host, Intent, Key, NodeSelection, Object, Plan, Reconcile,
-    Refusal, Store, Worker,
+    Code, Context, Error, Feed, Halt, Handle, Host, Intent, Key, Metadata, NodeSelection, Object, Plan,
+    Reconcile, Refusal, Store, Worker,
     metrics::{self, Counter, KeyValue},
 };
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::{
-    Finding, Kind, NAME,
+    Finding, NAME, annotation,
     check::{self, Page, Question},
-    decide::{Action, Admitted, Call, Decision, Memory, Purpose, Seen, Settings, View, decide},
-    mirror::{Pod, annotation},
+    decide::{Action, Admitted, CachedMirror, Call, Decision, Memory, Purpose, Settings, View, decide},
+    mirror::Pod,
     published::{Scope, follow::Follower},
     reports::{Posted, Report, Reports},
 };
 
-/// Calls in one pass, so that a large directory does not hold a key past its time.
+/// Calls in one pass, so that a large directory does not make the pass run out of time.
 const MAX_CALLS: usize = 32;
 
 static DRY_RUNS: LazyLock<Counter<u64>> =
@@ -53,14 +53,7 @@ fn settle_time(text: &str) -> Result<Duration, String> {
 
 #[derive(Deserialize, PartialEq)]
 struct Node {
-    metadata: NodeMetadata,
-}
-
-#[derive(Default, Deserialize, PartialEq)]
-#[serde(default)]
-struct NodeMetadata {
-    labels: BTreeMap<String, String>,
-    annotations: BTreeMap<String, String>,
+    metadata: Metadata,
 }
 
 /// The objects of one pass.
@@ -152,9 +145,10 @@ impl Checker {
     }
 
     fn view<'a>(&self, key: &'a Key, objects: &'a Objects) -> View<'a> {
-        let (name, catalog) = (key.as_str(), self.manifests.catalog());
+        let name = key.as_str();
+        let catalog = self.manifests.catalog();
         let metadata = objects.node.as_ref().map(|node| &node.metadata);
-        let seen = |pod: &'a Object<Pod>| Some(Seen { uid: &pod.uid, mirror: pod.0.as_deref()? });
+        let cached = |pod: &'a Object<Pod>| Some(CachedMirror { uid: &pod.uid, mirror: pod.0.as_deref()? });
         View {
             node: name,
             node_uid: objects.node.as_ref().map(|node| node.uid.as_str()),
@@ -162,7 +156,7 @@ impl Checker {
                 .is_some_and(|node| self.simulated.selects(name, &node.labels, &node.annotations)),
             covering: catalog.covering(name, metadata.map(|node| &node.labels)),
             excluding: metadata.map(|node| catalog.excluding(&node.labels)).unwrap_or_default(),
-            mirrors: objects.pods.iter().filter_map(|(key, pod)| Some((key.clone(), seen(pod)?))).collect(),
+            mirrors: objects.pods.iter().filter_map(|(key, pod)| Some((key.clone(), cached(pod)?))).collect(),
         }
     }
 }
@@ -179,14 +173,12 @@ impl Reconcile for Driver {
     type Memory = Remembered;
 
     async fn reconcile(&self, cx: &Context, kept: &mut Remembered) -> Result<Plan, Halt> {
-        let (checker, node) = (&self.0, cx.key().as_str());
+        let checker = &self.0;
+        let node = cx.key().as_str();
         let objects = checker.read(cx).inspect_err(|unknown| {
-            let findings = vec![Finding::new(node, "", "", Kind::CannotTell, unknown)];
-            kept.posted = Some(checker.reports.post(
-                node,
-                Report { covered: true, provisional: true, findings },
-                Vec::new(),
-            ));
+            let findings = vec![Finding::cannot_tell(node, unknown)];
+            let report = Report { covered: true, provisional: true, findings };
+            kept.posted = Some(checker.reports.post(node, report, Vec::new()));
         })?;
         let view = checker.view(cx.key(), &objects);
         let Decision { actions, findings, alarms, events, provisional, again_at } =
@@ -205,7 +197,7 @@ impl Reconcile for Driver {
         if !actions.is_empty() || events.len() > MAX_CALLS {
             plan = plan.again_in(Duration::ZERO);
         }
-        // One pod that cannot be written holds up no other.
+        // One pod that cannot be written does not delay the others.
         let mut outcome = Ok(());
         for action in actions.into_iter().take(MAX_CALLS) {
             outcome = outcome.and(act(cx, action, &objects, &mut kept.memory).await);
@@ -214,13 +206,7 @@ impl Reconcile for Driver {
             }
         }
         if let Some(refusal) = outcome.as_ref().err().filter(|refusal| !refusal.code.is_stale_read()) {
-            report.findings.push(Finding::new(
-                node,
-                "",
-                "",
-                Kind::CannotTell,
-                format!("a write failed: {refusal}"),
-            ));
+            report.findings.push(Finding::cannot_tell(node, format!("a write failed: {refusal}")));
             kept.posted = Some(checker.reports.post(node, report, alarms));
         }
         for alarm in events.iter().take(MAX_CALLS) {
@@ -231,8 +217,8 @@ impl Reconcile for Driver {
     }
 }
 
-/// A pod is deleted because its node is simulated, and perhaps because of the node's labels. The Node feed
-/// may be behind on both.
+/// Reads the Node afresh before a deletion. Its labels and annotations decide whether it is simulated and
+/// which scopes include it, and the Node feed may be behind.
 fn confirm(cx: &Context, cached: Option<&Object<Node>>) -> Result<(), Halt> {
     let Some(cached) = cached else { return Ok(()) };
     match cx.fresh::<Node>(cached.target())? {
@@ -248,7 +234,8 @@ async fn act(cx: &Context, action: Action, objects: &Objects, memory: &mut Memor
         }
         Action::Delete { pod, reason } => {
             let pod = objects.pods.get(&pod);
-            // Every deletion passes through this state, so the cache has usually just not caught up.
+            // A pod with no grace left was either removed a moment ago, or its deletion was cut off. A get
+            // tells which, and spares a second delete in the usual case.
             if let Some(pod) = pod.filter(|pod| pod.0.as_ref().is_some_and(|it| it.deletion_grace == Some(0)))
                 && cx.send(Intent::get(pod.target())).await?.uid != pod.uid
             {

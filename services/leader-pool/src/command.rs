@@ -19,7 +19,7 @@ use tokio::{
     signal::unix::{self, SignalKind},
 };
 
-use crate::{Error, guard::Guard};
+use crate::{Error, watchdog::Watchdog};
 
 /// The signals that are passed on to the command.
 pub(crate) struct Signals(Vec<(Signal, unix::Signal)>);
@@ -90,58 +90,58 @@ impl<'a> Program<'a> {
         &self,
         pool: &Pool,
         leadership: &Leadership,
-        mut guard: Guard,
+        mut watchdog: Watchdog,
         signals: &mut Signals,
     ) -> Result<Option<u8>, Error> {
         let mut deadline = leadership.deadline();
-        if guard.set_deadline(deadline).await.is_err() || !leadership.is_held() {
+        if watchdog.set_deadline(deadline).await.is_err() || !leadership.is_held() {
             return Ok(None);
         }
-        let mut child = self.spawn(pool, leadership, &guard).map_err(|error| self.cannot_start(error))?;
+        let mut child = self.spawn(pool, leadership, &watchdog).map_err(|error| self.cannot_start(error))?;
         let mut ending = false;
         let exited = loop {
             tokio::select! {
                 biased;
                 () = leadership.lost() => break false,
-                () = guard.ended() => break false,
-                _ = child.wait() => break !guard.may_have_fired(),
+                () = watchdog.ended() => break false,
+                _ = child.wait() => break !watchdog.may_have_fired(),
                 signal = signals.next() => {
                     ending |= is_ending(signal);
-                    guard.signal(signal);
+                    watchdog.signal(signal);
                 }
                 () = leadership.deadline_moved(deadline) => {
                     deadline = leadership.deadline();
-                    if guard.set_deadline(deadline).await.is_err() {
+                    if watchdog.set_deadline(deadline).await.is_err() {
                         break false;
                     }
                 }
             }
         };
         if !exited {
-            guard.signal(SIGTERM);
+            watchdog.signal(SIGTERM);
             let patience = tokio::time::timeout_at(leadership.deadline().min(deadline), child.wait());
             tokio::select! {
                 _ = patience => {}
-                () = guard.ended() => {}
+                () = watchdog.ended() => {}
             }
         }
-        guard.signal(SIGKILL);
+        watchdog.signal(SIGKILL);
         // It may have left the group.
         _ = child.start_kill();
         let status = child.wait().await?;
-        guard.ended().await;
+        watchdog.ended().await;
         tracing::info!("the command ended ({status})");
         Ok((exited || ending).then(|| code(status)))
     }
 
-    fn spawn(&self, pool: &Pool, leadership: &Leadership, guard: &Guard) -> io::Result<Child> {
+    fn spawn(&self, pool: &Pool, leadership: &Leadership, watchdog: &Watchdog) -> io::Result<Child> {
         let mut command = Command::new(self.name);
         command
             .args(self.arguments)
             .env("KUBEBUS_POOL", pool.name())
             .env("KUBEBUS_TERM", leadership.term().to_string())
             .env("KUBEBUS_CANDIDATE", leadership.id())
-            .process_group(guard.group())
+            .process_group(watchdog.group())
             .kill_on_drop(true);
         if let Some(version) = pool.version() {
             command.env("KUBEBUS_POOL_VERSION", version);
@@ -155,7 +155,7 @@ impl<'a> Program<'a> {
     }
 }
 
-/// Covers `lead` and its guard being killed together, as by name.
+/// Covers `lead` and its watchdog being killed together, as `pkill kubebus` would.
 #[cfg(target_os = "linux")]
 #[expect(unsafe_code, reason = "only the child can ask for the signal")]
 fn die_with_parent(command: &mut Command) {

@@ -13,11 +13,11 @@ use crate::{
     Error,
     apply::Applier,
     command::{Program, Signals},
-    guard::Guard,
+    watchdog::Watchdog,
 };
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_millis(2500);
-/// Outlasts an election within NATS, as restarting a command costs more than a pause in applying.
+/// The default with a command. It outlasts an election within NATS, since restarting a command is costly.
 const COMMAND_TIMEOUT: Duration = Duration::from_secs(15);
 
 /// The arguments that name a pool.
@@ -80,7 +80,8 @@ fn timeout(text: &str) -> Result<Duration, String> {
 /// Stands until the command exits or a signal ends it, and gives the status to exit with. It catches the
 /// process's signals itself, as they are meant for the command.
 pub async fn run(bus: &bus::Options, health: &Health, options: Options) -> Result<u8, Error> {
-    let (pool, program) = (options.pool.pool()?, Program::find(&options.command)?);
+    let pool = options.pool.pool()?;
+    let program = Program::find(&options.command)?;
     let timeout =
         options.timeout.unwrap_or(if program.is_some() { COMMAND_TIMEOUT } else { DEFAULT_TIMEOUT });
     let applier = options.apply.map(|dir| Applier::open(dir, &pool, health)).transpose()?;
@@ -92,53 +93,49 @@ pub async fn run(bus: &bus::Options, health: &Health, options: Options) -> Resul
     };
     let mut candidate = Candidate::stand(&bus, pool.clone(), timeout, health)?;
     tracing::info!("standing for {pool}");
-    let outcome = Work { bus, pool, program, applier, signals }.serve(&mut candidate).await;
+    let outcome = serve(&bus, &pool, &mut candidate, program, applier, signals).await;
     candidate.resign().await;
     outcome
 }
 
-struct Work<'a> {
-    bus: Bus,
-    pool: Pool,
-    program: Option<Program<'a>>,
+/// Serves one term after another. No work is running when it returns.
+async fn serve(
+    bus: &Bus,
+    pool: &Pool,
+    candidate: &mut Candidate,
+    program: Option<Program<'_>>,
     applier: Option<Applier>,
-    signals: Signals,
-}
-
-impl Work<'_> {
-    /// Serves one term after another. No work is running when it returns.
-    async fn serve(self, candidate: &mut Candidate) -> Result<u8, Error> {
-        let Self { bus, pool, program, applier, mut signals } = self;
-        loop {
-            // Started ahead, so that a failover does not wait for it.
-            let guard = OptionFuture::from(program.as_ref().map(|_| Guard::start())).await.transpose()?;
-            let leadership = tokio::select! {
-                biased;
-                () = signals.ending() => return Ok(0),
-                leadership = candidate.lead() => leadership,
-            };
-            tracing::info!("leading {pool} in term {} as {}", leadership.term(), leadership.id());
-            let applying = async {
-                OptionFuture::from(applier.as_ref().map(|applier| applier.serve(&bus, &leadership))).await;
-                std::future::pending().await
-            };
-            let running = async {
-                match program.as_ref().zip(guard) {
-                    Some((program, guard)) => program.run(&pool, &leadership, guard, &mut signals).await,
-                    None => tokio::select! {
-                        () = leadership.lost() => Ok(None),
-                        () = signals.ending() => Ok(Some(0)),
-                    },
-                }
-            };
-            let exit = tokio::select! {
-                exit = running => exit?,
-                never = applying => never,
-            };
-            match exit {
-                Some(code) => return Ok(code),
-                None => tracing::warn!("lost {pool} in term {}; standing again", leadership.term()),
+    mut signals: Signals,
+) -> Result<u8, Error> {
+    loop {
+        // Started ahead, so that a failover does not wait for it.
+        let watchdog = OptionFuture::from(program.as_ref().map(|_| Watchdog::start())).await.transpose()?;
+        let leadership = tokio::select! {
+            biased;
+            () = signals.ending() => return Ok(0),
+            leadership = candidate.lead() => leadership,
+        };
+        tracing::info!("leading {pool} in term {} as {}", leadership.term(), leadership.id());
+        let applying = async {
+            OptionFuture::from(applier.as_ref().map(|applier| applier.serve(bus, &leadership))).await;
+            std::future::pending().await
+        };
+        let running = async {
+            match program.as_ref().zip(watchdog) {
+                Some((program, watchdog)) => program.run(pool, &leadership, watchdog, &mut signals).await,
+                None => tokio::select! {
+                    () = leadership.lost() => Ok(None),
+                    () = signals.ending() => Ok(Some(0)),
+                },
             }
+        };
+        let exit = tokio::select! {
+            exit = running => exit?,
+            never = applying => never,
+        };
+        match exit {
+            Some(code) => return Ok(code),
+            None => tracing::warn!("lost {pool} in term {}; standing again", leadership.term()),
         }
     }
 }

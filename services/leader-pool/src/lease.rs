@@ -19,27 +19,23 @@ const KINDS_ANNOTATION: &str = "kubebus.io/kinds";
 #[serde(default)]
 pub(crate) struct Stored {
     metadata: Metadata,
-    spec: StoredSpec,
+    spec: Spec,
 }
 
-#[derive(Debug, Default, PartialEq, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct StoredSpec {
-    holder_identity: Option<String>,
-    lease_duration_seconds: Option<u32>,
-    acquire_time: Option<Timestamp>,
-    renew_time: Option<Timestamp>,
-    lease_transitions: Option<i32>,
-}
-
-/// The part of a Lease whose change starts the wait for its holder anew.
-#[derive(Clone, Debug, Default, PartialEq)]
+/// When any of this changes, the wait for the Lease to expire starts again.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default)]
 pub(crate) struct Spec {
     /// Empty if it has none.
+    #[serde(rename = "holderIdentity")]
     pub holder: String,
+    #[serde(rename = "leaseDurationSeconds")]
     pub duration_seconds: u32,
+    #[serde(rename = "acquireTime")]
     pub acquired: Option<Timestamp>,
+    #[serde(rename = "renewTime")]
     pub renewed: Option<Timestamp>,
+    #[serde(rename = "leaseTransitions")]
     pub transitions: i32,
 }
 
@@ -80,23 +76,17 @@ pub(crate) fn create(key: &Key) -> Intent {
 impl Lease {
     /// Gives `None` if the resourceVersion is not a number, which a term must be.
     pub fn read(object: &Object<Stored>) -> Option<Self> {
-        let (spec, annotations) = (&object.spec, &object.metadata.annotations);
+        let annotations = &object.metadata.annotations;
         Some(Self {
             uid: object.uid.clone(),
             version: object.resource_version.parse().ok()?,
-            spec: Spec {
-                holder: spec.holder_identity.clone().unwrap_or_default(),
-                duration_seconds: spec.lease_duration_seconds.unwrap_or_default(),
-                acquired: spec.acquire_time,
-                renewed: spec.renew_time,
-                transitions: spec.lease_transitions.unwrap_or_default(),
-            },
+            spec: object.spec.clone(),
             term: annotations.get(TERM_ANNOTATION).and_then(|term| term.parse().ok()),
             kinds: annotations.get(KINDS_ANNOTATION).map(|kinds| split_kinds(kinds)).unwrap_or_default(),
         })
     }
 
-    /// How long its holder is waited out. One that states no duration gets client-go's default.
+    /// How long it must go unchanged to count as expired. Without a duration, client-go's default applies.
     pub fn duration(&self) -> Duration {
         Duration::from_secs(match self.spec.duration_seconds {
             0 if !self.spec.holder.is_empty() => 15,
@@ -120,14 +110,14 @@ impl Lease {
                 "leaseTransitions": self.spec.transitions,
             },
         });
-        self.guarded(Verb::Patch, key, patch)
+        self.with_preconditions(Verb::Patch, key, patch)
     }
 
     pub fn delete(&self, key: &Key) -> Intent {
-        self.guarded(Verb::Delete, key, Value::Null)
+        self.with_preconditions(Verb::Delete, key, Value::Null)
     }
 
-    fn guarded(&self, verb: Verb, key: &Key, body: Value) -> Intent {
+    fn with_preconditions(&self, verb: Verb, key: &Key, body: Value) -> Intent {
         Intent::new(verb, target(key), body).against(&self.uid, &self.version.to_string())
     }
 }

@@ -11,14 +11,16 @@
 mod apply;
 mod command;
 mod election;
-pub mod guard;
+mod elector;
 pub mod lead;
 mod lease;
-mod pool;
 pub mod retire;
 mod service;
+pub mod watchdog;
 
 pub use service::{Options, run};
+#[doc(hidden)]
+pub use watchdog as guard;
 
 use kubebus_runtime::{
     bus,
@@ -51,7 +53,7 @@ pub enum Error {
         /// The cause.
         source: std::io::Error,
     },
-    /// The command's guard or its signals cannot be set up.
+    /// The command's watchdog or its signals cannot be set up.
     #[error("cannot supervise the command: {0}")]
     Supervise(#[from] std::io::Error),
     /// The pool is not retired, or only in part.

@@ -44,7 +44,7 @@ pub async fn run(
     let pool = options.pool.pool()?;
     let refuse = |why| Error::Retire { pool: pool.to_string(), why };
     let bus = Bus::connect_once(bus, &pool.identity()).await?;
-    is_deserted(&bus, &pool).await.map_err(refuse)?;
+    require_no_candidates(&bus, &pool).await.map_err(refuse)?;
     let health = Health::default();
     let mut candidate = Candidate::stand_to_retire(&bus, pool.clone(), TIMEOUT, &health)?;
     let emptied = tokio::select! {
@@ -61,7 +61,7 @@ pub async fn run(
     Ok(pool)
 }
 
-async fn is_deserted(bus: &Bus, pool: &Pool) -> Result<(), String> {
+async fn require_no_candidates(bus: &Bus, pool: &Pool) -> Result<(), String> {
     let mut all = pools(bus).await.map_err(|error| error.to_string())?;
     all.retain(|other| other.pool == pool.name() && other.version == pool.version().unwrap_or_default());
     let candidates: Vec<_> = all.into_iter().flat_map(|status| status.candidates).collect();
@@ -74,7 +74,7 @@ async fn is_deserted(bus: &Bus, pool: &Pool) -> Result<(), String> {
 async fn until_joined(bus: &Bus, pool: &Pool) -> String {
     loop {
         tokio::time::sleep(POLL).await;
-        if let Err(why) = is_deserted(bus, pool).await {
+        if let Err(why) = require_no_candidates(bus, pool).await {
             return why;
         }
     }
@@ -91,10 +91,11 @@ async fn empty(
         let problems = health.problems().join("; ");
         return Err(if problems.is_empty() { "someone else holds its Lease".into() } else { problems });
     };
-    is_deserted(bus, pool).await?;
-    let (mut objects, mut give_up) = (Objects::new(bus, pool, &leadership), Instant::now() + PATIENCE);
+    require_no_candidates(bus, pool).await?;
+    let mut objects = Objects::new(bus, pool, &leadership);
+    let mut give_up = Instant::now() + PATIENCE;
     loop {
-        let outcome = objects.pass(&[], true).await;
+        let outcome = objects.round(&[], true).await;
         outcome.deleted.iter().for_each(&mut *deleted);
         if !outcome.deleted.is_empty() {
             give_up = Instant::now() + PATIENCE;

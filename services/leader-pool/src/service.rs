@@ -26,11 +26,11 @@ use tokio_util::task::AbortOnDropHandle;
 use crate::{
     Error, VERSION,
     election::Candidate,
+    elector::{Elector, Observed},
     lease::{self, Lease, Stored},
-    pool::{Keeper, Shown},
 };
 
-/// How often silence is looked for.
+/// How often to look for members that have gone silent.
 const TICK: Duration = Duration::from_millis(50);
 /// How often every candidate is looked at, changed or not.
 const SWEEP: Duration = Duration::from_secs(1);
@@ -131,7 +131,7 @@ struct Pools {
 }
 
 struct Running {
-    shown: watch::Sender<Shown>,
+    observed: watch::Sender<Observed>,
     entry_key: String,
     /// For a Lease outside the pools' namespace.
     own_feed: Option<Followed<Stored>>,
@@ -146,7 +146,9 @@ impl Pools {
         mut entries: watch::Receiver<Entries>,
         ready: &Check,
     ) -> Infallible {
-        let (mut loads, mut newest, mut next_sweep) = (0, 0, Instant::now());
+        let mut loads = 0;
+        let mut newest = 0;
+        let mut next_sweep = Instant::now();
         loop {
             let own_feeds = self.running.values().filter_map(|running| running.own_feed.as_ref());
             let mut feeds: Vec<_> = own_feeds.chain([&self.leases]).map(|feed| feed.changes()).collect();
@@ -157,15 +159,16 @@ impl Pools {
                 } else {
                     ready.wait("loading")
                 }
-                // Nearly every change is a known candidate's renewal, which must not cost a look at all.
+                // Nearly every change is a known candidate's renewal, which needs no sweep of them all.
                 let news = by_lease(&view, newest, &self.namespace);
                 if view.loads != loads || Instant::now() >= next_sweep || !self.renew(news) {
                     self.sweep(by_lease(&view, 0, &self.namespace));
-                    (loads, next_sweep) = (view.loads, Instant::now() + SWEEP);
+                    loads = view.loads;
+                    next_sweep = Instant::now() + SWEEP;
                 }
                 newest = view.members.values().map(|seen| seen.revision).max().unwrap_or(0);
             }
-            self.show(loads > 0, &entries.borrow_and_update());
+            self.update_electors(loads > 0, &entries.borrow_and_update());
             tokio::select! {
                 _ = view.changed() => {}
                 _ = entries.changed() => {}
@@ -175,13 +178,13 @@ impl Pools {
         }
     }
 
-    /// Passes on the news of candidates that are known and still stand. Says whether that was all of it.
+    /// Gives the electors the renewals of candidates that they know. Says whether `news` had nothing else.
     fn renew(&self, news: BTreeMap<Key, Vec<Candidate>>) -> bool {
         news.into_iter().all(|(key, candidates)| {
             let Some(running) = self.running.get(&key) else { return false };
             candidates.into_iter().all(|new| {
-                running.shown.send_if_modified(|shown| {
-                    let known = shown.candidates.iter_mut().find(|known| known.id == new.id && !new.ended);
+                running.observed.send_if_modified(|observed| {
+                    let known = observed.candidates.iter_mut().find(|known| known.id == new.id && !new.ended);
                     known.map(|known| *known = new).is_some()
                 })
             })
@@ -196,46 +199,48 @@ impl Pools {
         for (key, candidates) in &by_lease {
             let heard = candidates.iter().map(|candidate| candidate.heard).max();
             if let Some(heard) = heard.filter(|heard| heard.elapsed() < LINGER) {
-                self.keep(key, heard);
+                self.ensure_elector(key, heard);
             }
         }
         self.running.retain(|_, running| running.heard.elapsed() < LINGER);
         for (key, running) in &self.running {
             let all = by_lease.remove(key).unwrap_or_default();
-            running
-                .shown
-                .send_if_modified(|shown| std::mem::replace(&mut shown.candidates, all) != shown.candidates);
+            running.observed.send_if_modified(|observed| {
+                std::mem::replace(&mut observed.candidates, all) != observed.candidates
+            });
         }
     }
 
     /// Gives each task its entry and its Lease, if either has a new version.
-    fn show(&self, loaded: bool, entries: &Entries) {
+    fn update_electors(&self, loaded: bool, entries: &Entries) {
         for (key, running) in &self.running {
             let feed =
                 running.own_feed.as_ref().or((key.namespace() == self.namespace).then_some(&self.leases));
-            let (lease, entry) =
-                (feed.and_then(|feed| feed.get(key).ok()), entries.stored.get(&running.entry_key));
+            let lease = feed.and_then(|feed| feed.get(key).ok());
+            let entry = entries.stored.get(&running.entry_key);
             let loaded = loaded && entries.loads > 0;
-            running.shown.send_if_modified(|shown| {
-                let same_lease = match (&lease, &shown.lease) {
+            running.observed.send_if_modified(|observed| {
+                let same_lease = match (&lease, &observed.lease) {
                     (Some(Some(new)), Some(Some(old))) => {
                         new.uid == old.uid && new.resource_version.parse() == Ok(old.version)
                     }
                     (new, old) => matches!((new, old), (None, None) | (Some(None), Some(None))),
                 };
-                let same_entry = entry.map(|new| new.1) == shown.entry.as_ref().map(|old| old.1);
-                if same_lease && same_entry && (loaded, entries.loads) == (shown.loaded, shown.loads) {
+                let same_entry = entry.map(|new| new.1) == observed.entry.as_ref().map(|old| old.1);
+                if same_lease && same_entry && (loaded, entries.loads) == (observed.loaded, observed.loads) {
                     return false;
                 }
-                (shown.loaded, shown.loads, shown.entry) = (loaded, entries.loads, entry.cloned());
-                shown.lease =
+                observed.loaded = loaded;
+                observed.loads = entries.loads;
+                observed.entry = entry.cloned();
+                observed.lease =
                     lease.and_then(|lease| lease.map_or(Some(None), |object| Lease::read(&object).map(Some)));
                 true
             });
         }
     }
 
-    fn keep(&mut self, key: &Key, heard: Instant) {
+    fn ensure_elector(&mut self, key: &Key, heard: Instant) {
         if let Some(running) = self.running.get_mut(key) {
             running.heard = heard;
             return;
@@ -252,16 +257,17 @@ impl Pools {
         let own_feed = (key.namespace() != self.namespace && named_feeds < MAX_NAMED_FEEDS)
             .then(|| Followed::start(&self.bus, lease::feed(key.namespace()).named(key.name())).ok())
             .flatten();
-        let (shown, changes) = watch::channel(Shown::default());
-        let keeper = Keeper::new(key.clone(), Writer::new(self.bus.clone(), VERSION), self.bucket.clone());
-        let task = AbortOnDropHandle::new(tokio::spawn(keeper.run(changes)));
+        let (observed, changes) = watch::channel(Observed::default());
+        let elector = Elector::new(key.clone(), Writer::new(self.bus.clone(), VERSION), self.bucket.clone());
+        let task = AbortOnDropHandle::new(tokio::spawn(elector.run(changes)));
         let entry_key = lease_key(key.namespace(), key.name());
-        self.running.insert(key.clone(), Running { shown, entry_key, own_feed, heard, _task: task });
+        self.running.insert(key.clone(), Running { observed, entry_key, own_feed, heard, _task: task });
         self.crowded = false;
     }
 }
 
-/// The candidates of each Lease whose entries are newer than the revision `after`. An entry that no candidate of ours would write is left out.
+/// The candidates of each Lease whose entries are newer than the revision `after`. An entry that no
+/// candidate of ours would write is left out.
 fn by_lease(view: &View, after: u64, namespace: &str) -> BTreeMap<Key, Vec<Candidate>> {
     let mut found = BTreeMap::<_, Vec<_>>::new();
     for (member, seen) in view

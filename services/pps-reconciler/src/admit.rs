@@ -1,17 +1,17 @@
-//! The answers of the two webhooks. Any replica can give them: it finds objects in its last synced caches, and
-//! gets afresh whatever it would pin or deny by.
+//! The answers of the two webhooks. Any replica can give them: it finds objects in its last synced caches,
+//! and reads them afresh before it pins a pod or refuses a request because of them.
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use kubebus_runtime::{Handle, Object, Target, Unknown};
+use kubebus_runtime::{Handle, Object, Target};
+use kubebus_webhook::{Admission, Refusal, Request};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use crate::feeds::{BY_TARGET, Feeds};
 use crate::objects::{Pod, Reference};
 use crate::state::{KIND, Shape, State};
-use crate::webhook::{Admission, Refusal, Request};
 use crate::whitelist::{CONFIG_MAP, built_in};
 use crate::{pin, validate};
 
@@ -22,13 +22,10 @@ pub(crate) struct Admitter {
     pub worker: Handle,
 }
 
-impl From<Unknown> for Refusal {
-    fn from(unknown: Unknown) -> Self {
-        Self::Unknown(format!("{unknown}; try again"))
-    }
-}
-
 impl Admission for Admitter {
+    const MUTATE_PATH: &str = "/mutate-pod";
+    const VALIDATE_PATH: &str = "/validate-persistentpodstate";
+
     async fn mutate(&self, request: &Request) -> Result<Option<Value>, Refusal> {
         if request.operation != "CREATE" || !request.sub_resource.is_empty() {
             return Ok(None);
@@ -38,7 +35,7 @@ impl Admission for Admitter {
         let candidates = match self.targeting(&request.namespace, owner) {
             Ok(candidates) => candidates,
             Err(_) if self.feeds.last_good().is_some_and(|list| !list.supports(owner)) => return Ok(None),
-            Err(unknown) => return Err(unknown.into()),
+            Err(unknown) => return Err(unknown),
         };
         if candidates.is_empty() || !self.supports(owner).await? {
             return Ok(None);
@@ -65,7 +62,7 @@ impl Admission for Admitter {
         let old =
             (request.operation == "UPDATE").then(|| read::<State>(&request.old_object, KIND)).transpose()?;
         let old = old.as_ref().map(|old| &old.spec);
-        // Or finalizers and owners could never be removed from an object that has since become invalid.
+        // An unchanged spec is allowed even if it is invalid by now, so that finalizers can be removed.
         if old == Some(&state.spec) {
             return Ok(());
         }
@@ -82,9 +79,11 @@ impl Admission for Admitter {
 
 impl Admitter {
     async fn faults_in_cluster(&self, namespace: &str, state: &State) -> Result<Vec<String>, Refusal> {
-        let (target, mut faults) = (&state.spec.target, Vec::new());
+        let target = &state.spec.target;
+        let mut faults = Vec::new();
         if !self.supports(target).await? {
-            let (kind, group) = (&target.kind, target.group());
+            let kind = &target.kind;
+            let group = target.group();
             faults.push(format!(
                 "spec.targetRef.kind: {kind:?} of group {group:?} is not in the whitelist of {CONFIG_MAP}"
             ));
@@ -100,8 +99,9 @@ impl Admitter {
         Ok(faults)
     }
 
-    fn targeting(&self, namespace: &str, workload: &Reference) -> Result<Vec<Arc<Object<State>>>, Unknown> {
-        self.feeds.states.last_known().list(BY_TARGET, workload.key_in(namespace))
+    fn targeting(&self, namespace: &str, workload: &Reference) -> Result<Vec<Arc<Object<State>>>, Refusal> {
+        let states = self.feeds.states.last_known().list(BY_TARGET, workload.key_in(namespace));
+        states.map_err(|unknown| Refusal::Unknown(format!("{unknown}; try again")))
     }
 
     async fn supports(&self, workload: &Reference) -> Result<bool, Refusal> {

@@ -2,12 +2,12 @@
 
 use std::convert::Infallible;
 
-use kubebus_runtime::{Feed, FeedSet, Key, Object, Store, Target, Worker};
+use kubebus_runtime::{Context, Feed, FeedSet, Halt, Key, Object, Store, Target, Worker};
 use parking_lot::Mutex;
 
 use crate::objects::{Node, Pod, Reference};
 use crate::state::{GROUP, KIND, State};
-use crate::whitelist::{ADVANCED, CONFIG_MAP, ConfigMap, NATIVE, STATEFUL_SET, Whitelist};
+use crate::whitelist::{ADVANCED, CONFIG_MAP, ConfigMap, NATIVE, STATEFUL_SET, Whitelist, built_in};
 use crate::workload::Workload;
 
 /// Indexes PersistentPodStates by the [`Reference::key_in`] of their target.
@@ -28,7 +28,7 @@ pub(crate) struct Feeds {
 }
 
 impl Feeds {
-    /// A PersistentPodState is a key, for its records. A workload that has or wants a generated one is another.
+    /// Each PersistentPodState is a key, and so is each workload that has or asks for a generated one.
     pub fn declare(worker: &mut Worker, config_namespace: &str) -> Self {
         let generator = |state: &Object<State>| {
             let owner = state.metadata.controller().filter(|owner| owner.reference.name == state.name);
@@ -69,6 +69,14 @@ impl Feeds {
     /// The list in `config`, or else the last good one. `None` if this replica never saw a good one.
     pub fn whitelist(&self, config: Option<&Object<ConfigMap>>) -> Option<Whitelist> {
         Whitelist::of(config.map(|config| &config.data)).ok().or_else(|| self.last_good())
+    }
+
+    /// The cached list, as far as it matters to `workload`. A built-in kind does not read the ConfigMap.
+    pub fn whitelist_for(&self, cx: &Context, workload: &Reference) -> Result<Option<Whitelist>, Halt> {
+        if built_in(workload).is_some() {
+            return Ok(Some(Whitelist::default()));
+        }
+        Ok(self.whitelist(cx.get(&self.config, &self.config_key())?.as_deref()))
     }
 
     pub fn last_good(&self) -> Option<Whitelist> {

@@ -17,12 +17,13 @@ pub(crate) enum Step {
     Clash(String),
 }
 
-/// `existing` has the workload's name. `rival` names one of another name that targets the workload.
+/// `existing` is the PersistentPodState with the workload's name. `other` is the name of a different one that
+/// targets the workload.
 pub(crate) fn decide(
     workload: &Object<Workload>,
     shape: Shape,
     existing: Option<&State>,
-    rival: Option<&str>,
+    other: Option<&str>,
 ) -> Step {
     // What a terminating workload owns is the garbage collector's business.
     if workload.is_terminating() || existing.is_some_and(|state| state.metadata.is_terminating()) {
@@ -38,8 +39,8 @@ pub(crate) fn decide(
     let reference = Reference::to(workload);
     let restore = annotations.restore == "true";
     let Some(existing) = existing else {
-        return match rival {
-            Some(rival) => Step::Clash(format!("{KIND} {rival} already targets {reference}")),
+        return match other {
+            Some(other) => Step::Clash(format!("{KIND} {other} already targets {reference}")),
             None => Step::Create(new_object(workload, shape, &spec, restore)),
         };
     };
@@ -68,7 +69,8 @@ fn wanted_spec(workload: &Object<Workload>) -> Option<Spec> {
     let annotations = &workload.metadata.annotations;
     let topology =
         |list| Some(items(list)).filter(|keys| !keys.is_empty()).map(|keys| Topology { keys: Some(keys) });
-    let (required, preferred) = (topology(&annotations.required), topology(&annotations.preferred));
+    let required = topology(&annotations.required);
+    let preferred = topology(&annotations.preferred);
     (required.is_some() || preferred.is_some()).then(|| Spec {
         target: Reference::to(workload),
         required,
@@ -107,7 +109,7 @@ mod tests {
     const PREFERRED: &str = "kruise.io/preferred-persistent-topology";
     const SAVED: &str = "kruise.io/persistent-pod-annotations";
 
-    fn step_for(metadata: Value, existing: Option<&Value>, rival: Option<&str>) -> Step {
+    fn step_for(metadata: Value, existing: Option<&Value>, other: Option<&str>) -> Step {
         let identity = json!({"namespace": "shop", "name": "web", "uid": "u1"});
         let mut workload = json!({"apiVersion": "apps/v1", "kind": "StatefulSet", "metadata": identity});
         json_patch::merge(&mut workload["metadata"], &metadata);
@@ -115,7 +117,7 @@ mod tests {
             &Object::from_json(&workload).unwrap(),
             Shape::Beta,
             existing.cloned().map(parse).as_ref(),
-            rival,
+            other,
         )
     }
 

@@ -20,7 +20,6 @@ mod state;
 #[cfg(test)]
 mod testing;
 mod validate;
-mod webhook;
 mod whitelist;
 mod workload;
 
@@ -29,11 +28,11 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use kubebus_runtime::{Host, Worker};
+use kubebus_webhook::{Certificate, CertificateError};
 use tokio::net::TcpListener;
 
 use crate::admit::Admitter;
 use crate::feeds::Feeds;
-use crate::webhook::{Certificate, CertificateError};
 
 /// The PersistentPodState CRD, as YAML.
 pub const CRD: &str = include_str!("../crd.yaml");
@@ -68,20 +67,17 @@ enum Cause {
     #[error(transparent)]
     Certificate(#[from] CertificateError),
     #[error("cannot listen on --webhook-addr {0}: {1}")]
-    Listen(SocketAddr, std::io::Error),
+    Listen(SocketAddr, #[source] std::io::Error),
     #[error(transparent)]
     Worker(#[from] kubebus_runtime::Error),
 }
 
 /// Runs one replica until the host shuts down.
 pub async fn run(host: Host, options: Options) -> Result<(), Error> {
-    // The webhook changes pods without the writer.
+    // A shadow must change nothing, and the webhook's changes would not go through the writer.
     let endpoint = if host.shadow { None } else { endpoint(&options).await? };
-    let namespace = options
-        .kruise_namespace
-        .into_iter()
-        .chain(std::env::var("POD_NAMESPACE"))
-        .find(|name| !name.is_empty());
+    let mut namespaces = options.kruise_namespace.into_iter().chain(std::env::var("POD_NAMESPACE"));
+    let namespace = namespaces.find(|name| !name.is_empty());
     let mut worker = Worker::new("pps-reconciler", env!("CARGO_PKG_VERSION"));
     let feeds = Arc::new(Feeds::declare(&mut worker, namespace.as_deref().unwrap_or("kruise-system")));
 
@@ -89,7 +85,7 @@ pub async fn run(host: Host, options: Options) -> Result<(), Error> {
     let stop = host.shutdown.child_token();
     let serving = async {
         if let Some((listener, certificate)) = endpoint {
-            webhook::serve(listener, certificate, admitter, stop.clone()).await;
+            kubebus_webhook::serve(listener, certificate, admitter, stop.clone()).await;
         }
     };
     let reconciling = async {
@@ -111,7 +107,8 @@ async fn endpoint(options: &Options) -> Result<Option<(TcpListener, Certificate)
         );
         return Ok(None);
     };
-    let (certificate, address) = (Certificate::load(cert, key).await?, options.webhook_addr);
+    let certificate = Certificate::load(cert, key).await?;
+    let address = options.webhook_addr;
     let listener = TcpListener::bind(address).await.map_err(|error| Cause::Listen(address, error))?;
     tracing::info!(%address, "serving the admission webhooks");
     Ok(Some((listener, certificate)))

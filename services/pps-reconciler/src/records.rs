@@ -170,7 +170,8 @@ mod tests {
 
         #[test]
         fn the_patch_leaves_nothing_of_the_old_status_behind(old in any_records(), new in any_records()) {
-            let (old, new) = (status(old), status(new));
+            let old = status(old);
+            let new = status(new);
             let mut stored = json!(old);
             if let Some(patch) = status_patch(&old, &new) {
                 json_patch::merge(&mut stored, &patch);

@@ -104,7 +104,8 @@ impl Ordinals {
         if ordinal < self.start || self.reserved.iter().any(|range| range.contains(&ordinal)) {
             return false;
         }
-        let (mut next, mut free_before) = (self.start, 0);
+        let mut next = self.start;
+        let mut free_before = 0;
         for range in self.reserved.iter().filter(|range| *range.end() < ordinal) {
             free_before += range.start().saturating_sub(next);
             next = next.max(range.end() + 1);

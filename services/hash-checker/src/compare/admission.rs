@@ -13,7 +13,8 @@ const APP_ARMOR: &str = "container.apparmor.security.beta.kubernetes.io/";
 pub(super) fn undo(mirror: &mut Value, manifest: &Value) {
     let limited = mirror["metadata"]["annotations"][LIMIT_RANGER].clone();
     adopt(&mut mirror["metadata"]["annotations"], &manifest["metadata"]["annotations"], LIMIT_RANGER);
-    let (spec, wanted) = (&mut mirror["spec"], &manifest["spec"]);
+    let spec = &mut mirror["spec"];
+    let wanted = &manifest["spec"];
     adopt(spec, wanted, "priority");
     adopt(spec, wanted, "preemptionPolicy");
     // The two system classes cannot be the global default, so they came from a manifest.

@@ -82,7 +82,8 @@ fn walk([manifest, admitted, mirror]: [&Value; 3], path: &Path<'_>, found: &mut 
 }
 
 fn list([manifest, admitted, mirror]: [&[Value]; 3], path: &Path<'_>, found: &mut Vec<Difference>) {
-    let (in_manifest, in_admitted) = (pair(mirror, manifest), pair(mirror, admitted));
+    let in_manifest = pair(mirror, manifest);
+    let in_admitted = pair(mirror, admitted);
     for (at, item) in mirror.iter().enumerate() {
         let wanted = in_manifest[at].map_or(&Value::Null, |at| &manifest[at]);
         walk([wanted, in_admitted[at].map_or(wanted, |at| &admitted[at]), item], &path.item(at), found);

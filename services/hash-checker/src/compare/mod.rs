@@ -18,7 +18,7 @@ pub(crate) struct Comparison {
     pub unexplained: Vec<Difference>,
     /// Labels and annotations that only the mirror has.
     pub notes: Vec<Difference>,
-    /// Every departure, with no allowance for admission. A later manifest is held against these.
+    /// Every difference, even those that admission explains. They show later whether the manifest was edited.
     pub literal: Vec<Difference>,
     /// Fields that the mirror has although our schema lacks them: the cluster is newer.
     pub newer_fields: Vec<String>,
@@ -49,7 +49,7 @@ impl Comparison {
         Ok(comparison)
     }
 
-    /// Less is a closer match.
+    /// Orders comparisons: the smallest is the closest match.
     pub fn distance(&self) -> [usize; 3] {
         [self.different.len(), self.unexplained.len(), self.notes.len()]
     }

@@ -18,6 +18,7 @@ fn edited(text: &str) -> [String; 3] {
 }
 
 #[test]
+#[ignore = "needs the reference data"]
 fn what_a_real_kubelet_made_matches_without_a_dry_run() {
     for (name, bytes, mirror) in kubelet_pairs() {
         assert_eq!(compare(&Manifest::parse(&bytes).unwrap(), None, &mirror), ["", "", ""], "{name}");
@@ -25,6 +26,7 @@ fn what_a_real_kubelet_made_matches_without_a_dry_run() {
 }
 
 #[test]
+#[ignore = "needs the reference data"]
 fn a_changed_an_added_and_a_removed_field_are_found_in_each_real_pair_without_a_dry_run() {
     for (name, bytes, mirror) in kubelet_pairs() {
         let mut manifest = Manifest::parse(&bytes).unwrap();
@@ -99,9 +101,11 @@ fn admission_of_another_day_makes_no_difference() {
     let spec = &mut added["spec"];
     spec["containers"][0]["resources"]["requests"]["ephemeral-storage"] = "1Gi".into();
     spec["containers"][0]["securityContext"] = json!({"appArmorProfile": {"type": "Unconfined"}});
-    (spec["priority"], spec["priorityClassName"], spec["preemptionPolicy"]) =
-        (7.into(), "usual".into(), "Never".into());
-    (spec["overhead"], spec["nodeSelector"]) = (json!({"cpu": "1"}), json!({"vm": "yes"}));
+    spec["priority"] = 7.into();
+    spec["priorityClassName"] = "usual".into();
+    spec["preemptionPolicy"] = "Never".into();
+    spec["overhead"] = json!({"cpu": "1"});
+    spec["nodeSelector"] = json!({"vm": "yes"});
     spec["tolerations"].as_array_mut().unwrap().push(json!({"key": "vm"}));
     assert_eq!(compare(&manifest, Some(&added), &manifest.pod), ["", "", ""]);
     assert_eq!(compare(&manifest, Some(&manifest.pod), &added), ["", "", ""]);

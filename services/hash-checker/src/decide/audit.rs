@@ -1,16 +1,17 @@
 //! Judging a mirror pod that somebody else made. Nothing here changes a pod.
 
-use super::{Call, Pass, Purpose, Seen, files::Candidate, listed, memory::Baseline};
+use super::{CachedMirror, Call, Pass, Purpose, files::Candidate, listed, memory::Baseline};
 use crate::{
     compare::{Comparison, Difference},
     finding::Kind,
     mirror,
 };
 
-/// A comparison, and why it is no verdict if it is not.
+/// A mirror pod compared with one file.
 struct Judged<'a> {
     candidate: Candidate<'a>,
     comparison: Comparison,
+    /// Why the comparison cannot be trusted, if it cannot.
     doubt: Option<String>,
 }
 
@@ -20,24 +21,25 @@ impl Pass<'_> {
         &mut self,
         key: &str,
         candidates: &[Candidate<'c>],
-        seen: Option<Seen<'_>>,
+        cached: Option<CachedMirror<'_>>,
     ) -> Option<Vec<&'c str>> {
-        let Some(seen) = seen else {
+        let Some(cached) = cached else {
             self.missing(key, candidates);
             return None;
         };
-        // Kubelets need not agree on which duplicate wins, so the mirror is held against the closest.
+        // Kubelets need not agree on which duplicate wins, so the mirror is compared with the closest.
         let judged: Vec<_> =
-            candidates.iter().filter_map(|candidate| self.judge(key, *candidate, seen)).collect();
+            candidates.iter().filter_map(|candidate| self.judge(key, *candidate, cached)).collect();
         let closest = judged.iter().rev().min_by_key(|judged| judged.comparison.distance())?;
-        let (file, comparison) = (&closest.candidate.file.name, &closest.comparison);
+        let file = &closest.candidate.file.name;
+        let comparison = &closest.comparison;
         let cause = if closest.candidate.manifest.fixed_uid {
             "; the cause may be the fixed metadata.uid"
         } else {
             ""
         };
 
-        let behind = self.behind(key, seen, closest);
+        let behind = self.behind(key, cached, closest);
         if !behind.is_empty() {
             let detail = format!(
                 "the manifest changed and the mirror pod was not replaced: {}{cause}",
@@ -50,12 +52,8 @@ impl Pass<'_> {
             return None;
         }
         if !comparison.different.is_empty() {
-            self.report(
-                Kind::Different,
-                file,
-                key,
-                format!("differs at {}{cause}", listed(&comparison.different)),
-            );
+            let detail = format!("differs at {}{cause}", listed(&comparison.different));
+            self.report(Kind::Different, file, key, detail);
         }
         for (kind, differences, meaning) in [
             (Kind::Unexplained, &comparison.unexplained, "removed from the manifest, or added by a webhook"),
@@ -96,15 +94,19 @@ impl Pass<'_> {
         self.report(Kind::Missing, &file.name, key, format!("there is no mirror pod: {reason}"));
     }
 
-    fn judge<'c>(&mut self, key: &str, candidate: Candidate<'c>, seen: Seen<'_>) -> Option<Judged<'c>> {
-        let (Candidate { file, manifest, .. }, view) = (candidate, self.view);
-        let (mut admitted, mut doubt) = (None, None);
+    fn judge<'c>(
+        &mut self,
+        key: &str,
+        candidate: Candidate<'c>,
+        cached: CachedMirror<'_>,
+    ) -> Option<Judged<'c>> {
+        let Candidate { file, manifest, .. } = candidate;
+        let view = self.view;
+        let mut admitted = None;
+        let mut doubt = None;
         if self.settings.dry_run {
-            let call = Call {
-                pod: key.into(),
-                hash: manifest.hash.clone(),
-                purpose: Purpose::Compare(seen.uid.into()),
-            };
+            let purpose = Purpose::Compare(cached.uid.into());
+            let call = Call { pod: key.into(), hash: manifest.hash.clone(), purpose };
             let answer = self.answer(call, "to compare with the mirror pod", || {
                 let mut pod = mirror::build(manifest, file.seen, view.node, view.node_uid);
                 mirror::rename_for_dry_run(&mut pod);
@@ -116,11 +118,8 @@ impl Pass<'_> {
                 Some(Ok(answer)) => admitted = Some(answer),
             }
         }
-        match Comparison::of(
-            manifest,
-            admitted.as_ref().map(|admitted| &admitted.pod),
-            &seen.mirror.content(),
-        ) {
+        let admitted_pod = admitted.as_ref().map(|admitted| &admitted.pod);
+        match Comparison::of(manifest, admitted_pod, &cached.mirror.content()) {
             Ok(comparison) => {
                 let warnings = admitted.as_ref().map_or(&[][..], |admitted| &admitted.warnings);
                 self.report_unknown_fields(key, candidate, &comparison.newer_fields, warnings);
@@ -133,14 +132,15 @@ impl Pass<'_> {
         }
     }
 
-    /// Where the manifest has moved away from a mirror pod whose hash has not changed.
+    /// The differences that an edit of the manifest has added since the mirror pod was last replaced.
     ///
-    /// A change of the manifest's hash alone would not do. The kubelet may see an edit before the publisher
-    /// does, and then the manifest changes last, towards the mirror pod.
-    fn behind(&mut self, key: &str, seen: Seen<'_>, judged: &Judged<'_>) -> Vec<Difference> {
-        let (manifest_hash, departures) = (&judged.candidate.manifest.hash, &judged.comparison.literal);
+    /// A new manifest hash alone does not make the mirror pod stale. If the kubelet sees an edit before the
+    /// publisher does, the mirror pod changes first, and the new manifest then removes differences.
+    fn behind(&mut self, key: &str, cached: CachedMirror<'_>, judged: &Judged<'_>) -> Vec<Difference> {
+        let manifest_hash = &judged.candidate.manifest.hash;
+        let departures = &judged.comparison.literal;
         if let Some(before) = self.memory.baselines.get(key)
-            && before.mirror_hash == seen.mirror.hash
+            && before.mirror_hash == cached.mirror.hash
             && before.manifest_hash != *manifest_hash
         {
             let is_new = |now: &&Difference| !before.departures.iter().any(|old| old.covers(now));
@@ -150,7 +150,7 @@ impl Pass<'_> {
             }
         }
         let baseline = Baseline {
-            mirror_hash: seen.mirror.hash.clone(),
+            mirror_hash: cached.mirror.hash.clone(),
             manifest_hash: manifest_hash.clone(),
             departures: departures.clone(),
         };

@@ -41,12 +41,8 @@ impl<'a> Pass<'a> {
                 }
                 State::Awaited => {
                     self.decision.provisional = true;
-                    self.report(
-                        Kind::CannotTell,
-                        "",
-                        "",
-                        format!("the publisher for {scope} has not been heard yet"),
-                    );
+                    let detail = format!("the publisher for {scope} has not been heard yet");
+                    self.report(Kind::CannotTell, "", "", detail);
                 }
                 State::Unknown(cause) => self.report(Kind::CannotTell, "", "", cause),
             }
@@ -61,12 +57,8 @@ impl<'a> Pass<'a> {
             None => {}
             Some(Problem::Broken(cause)) => self.report(Kind::Broken, &file.name, "", cause),
             Some(Problem::Unreadable(cause)) => {
-                self.report(
-                    Kind::CannotTell,
-                    &file.name,
-                    "",
-                    format!("the publisher cannot read the file: {cause}"),
-                );
+                let detail = format!("the publisher cannot read the file: {cause}");
+                self.report(Kind::CannotTell, &file.name, "", detail);
             }
             Some(Problem::Oversized(id)) => {
                 let key = format!("{id}-{}", self.view.node);
@@ -98,24 +90,20 @@ impl<'a> Pass<'a> {
         let servers = warnings.iter().filter_map(|warning| warning.strip_prefix("unknown field "));
         let paths: BTreeSet<_> = ours.chain(servers.map(|path| path.trim_matches('"'))).collect();
         if !paths.is_empty() {
-            self.report(
-                Kind::UnknownField,
-                &of.file.name,
-                key,
-                format!("unknown, and so without effect: {}", listed(paths)),
-            );
+            let detail = format!("unknown, and so without effect: {}", listed(paths));
+            self.report(Kind::UnknownField, &of.file.name, key, detail);
         }
     }
 
-    /// `followed` are the files that an audited mirror pod matches.
+    /// `matching` are the files that an audited mirror pod matches.
     pub(super) fn report_duplicates(
         &mut self,
         key: &str,
         candidates: &[Candidate<'_>],
-        followed: Option<Vec<&str>>,
+        matching: Option<Vec<&str>>,
     ) {
         let Some((winner, losers)) = candidates.split_last() else { return };
-        let matches = match followed {
+        let matches = match matching {
             None => String::new(),
             Some(files) if files.is_empty() => "; the mirror pod matches none of them".into(),
             Some(files) => format!("; the mirror pod matches {}", listed(files)),

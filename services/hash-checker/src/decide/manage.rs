@@ -2,36 +2,33 @@
 //! admission adds something.
 
 use super::{
-    Action, Call, Pass, Purpose, Seen,
+    Action, CachedMirror, Call, Pass, Purpose,
     files::{Candidate, Desired},
 };
-use crate::{
-    finding::Kind,
-    mirror::{self, annotation},
-    published::Scope,
-};
+use crate::{annotation, finding::Kind, mirror, published::Scope};
 
 impl Pass<'_> {
-    /// `seen` is ours.
+    /// Creates, replaces or rescopes one mirror pod. If there is one already, we made it.
     pub(super) fn manage(
         &mut self,
         key: &str,
         candidates: &[Candidate<'_>],
-        seen: Option<Seen<'_>>,
+        cached: Option<CachedMirror<'_>>,
         desired: &Desired<'_>,
     ) {
         for candidate in candidates {
             self.report_unknown_fields(key, *candidate, &[], &[]);
         }
         let Some(&wanted) = candidates.last().filter(|_| !desired.oversized.contains(key)) else { return };
-        let Some(seen) = seen else { return self.create(key, wanted) };
-        let (file, scope) = (&wanted.file.name, wanted.scope.to_string());
-        let in_scope = seen.mirror.scope.as_ref() == Some(&scope);
-        if seen.mirror.deletion_grace.is_some() {
-            self.delete(key, seen, Kind::Stale, file, "it is being deleted");
-        } else if seen.mirror.hash != wanted.manifest.hash {
-            if in_scope || self.may_delete(key, seen, desired) {
-                self.delete(key, seen, Kind::Stale, file, &format!("{file} changed"));
+        let Some(cached) = cached else { return self.create(key, wanted) };
+        let file = &wanted.file.name;
+        let scope = wanted.scope.to_string();
+        let in_scope = cached.mirror.scope.as_ref() == Some(&scope);
+        if cached.mirror.deletion_grace.is_some() {
+            self.delete(key, cached, Kind::Stale, file, "it is being deleted");
+        } else if cached.mirror.hash != wanted.manifest.hash {
+            if in_scope || self.may_delete(key, cached, desired) {
+                self.delete(key, cached, Kind::Stale, file, &format!("{file} changed"));
             }
         } else if !in_scope {
             self.decision.actions.push(Action::Rescope { pod: key.into(), scope });
@@ -61,10 +58,10 @@ impl Pass<'_> {
         }
     }
 
-    /// Whether the scope that one of our mirror pods was made for is known to have let go of it. That another
-    /// scope lacks the pod says nothing: after a wipe of the bus, publishers come back one by one.
-    pub(super) fn may_delete(&mut self, key: &str, seen: Seen<'_>, desired: &Desired<'_>) -> bool {
-        let scope = seen.mirror.scope.as_deref().unwrap_or_default();
+    /// Whether the scope that a mirror pod was made for is known to want it no longer. Other scopes cannot
+    /// tell: after a wipe of the bus, publishers come back one by one.
+    pub(super) fn may_delete(&mut self, key: &str, cached: CachedMirror<'_>, desired: &Desired<'_>) -> bool {
+        let scope = cached.mirror.scope.as_deref().unwrap_or_default();
         let is_it = |other: &Scope| other.to_string() == scope;
         if desired.complete.iter().copied().chain(&self.view.excluding).any(is_it) {
             return true;
@@ -77,9 +74,16 @@ impl Pass<'_> {
         false
     }
 
-    pub(super) fn delete(&mut self, key: &str, seen: Seen<'_>, kind: Kind, file: &str, reason: &str) {
+    pub(super) fn delete(
+        &mut self,
+        key: &str,
+        cached: CachedMirror<'_>,
+        kind: Kind,
+        file: &str,
+        reason: &str,
+    ) {
         // With no finalizer, the deletion was cut off between marking the pod and removing it.
-        if seen.mirror.deletion_grace == Some(0) && seen.mirror.has_finalizers {
+        if cached.mirror.deletion_grace == Some(0) && cached.mirror.has_finalizers {
             return self.report(kind, file, key, "the mirror pod is deleted, but a finalizer holds it");
         }
         self.report(kind, file, key, format!("the mirror pod is to be deleted: {reason}"));

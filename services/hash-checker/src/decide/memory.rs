@@ -46,13 +46,14 @@ struct Remembered {
     retry: Option<(Instant, Duration)>,
 }
 
-/// A mirror pod, and the last manifest that it was not behind.
+/// A mirror pod's hash, and how it differed from its manifest when it was last known not to be stale.
 pub(super) struct Baseline {
     pub mirror_hash: String,
     pub manifest_hash: String,
     pub departures: Vec<Difference>,
 }
 
+/// A finding that has been seen in every pass since `since`.
 pub(super) struct Standing {
     pub since: Instant,
     /// The detail that its Event had.
@@ -69,8 +70,8 @@ pub(crate) struct Memory {
 }
 
 impl Memory {
-    /// Remembers an answer. A pod to compare with holds for as long as its manifest and its mirror do.
-    /// Anything else is asked again, less and less often.
+    /// Remembers an answer. A successful dry run for a comparison is kept until the manifest or the mirror
+    /// pod changes. Any other call is repeated, at times that are planned here: `Backoff` can only sleep.
     pub fn record(&mut self, call: Call, answer: Answer, now: Instant) {
         let lasts = answer.is_ok() && matches!(call.purpose, Purpose::Compare(_));
         let before = self.answers.get(&call).and_then(|before| before.retry);

@@ -43,12 +43,12 @@ pub(crate) struct View<'a> {
     /// The scopes that are known not to include it.
     pub excluding: Vec<Scope>,
     /// By `namespace/name`.
-    pub mirrors: BTreeMap<String, Seen<'a>>,
+    pub mirrors: BTreeMap<String, CachedMirror<'a>>,
 }
 
 /// A mirror pod in the cache.
 #[derive(Clone, Copy)]
-pub(crate) struct Seen<'a> {
+pub(crate) struct CachedMirror<'a> {
     pub uid: &'a str,
     pub mirror: &'a Mirror,
 }
@@ -100,17 +100,17 @@ pub(crate) fn decide(view: &View<'_>, settings: Settings, memory: &mut Memory, n
     let mut pass = Pass { view, settings, memory, now, used: HashSet::new(), decision: Decision::default() };
     let desired = pass.read_files();
     for (key, candidates) in &desired.pods {
-        let seen = view.mirrors.get(key).copied();
-        let followed = if view.simulated && seen.is_none_or(|seen| seen.mirror.scope.is_some()) {
-            pass.manage(key, candidates, seen, &desired);
+        let cached = view.mirrors.get(key).copied();
+        let matching = if view.simulated && cached.is_none_or(|cached| cached.mirror.scope.is_some()) {
+            pass.manage(key, candidates, cached, &desired);
             None
         } else {
-            pass.audit(key, candidates, seen)
+            pass.audit(key, candidates, cached)
         };
-        pass.report_duplicates(key, candidates, followed);
+        pass.report_duplicates(key, candidates, matching);
     }
-    for (key, seen) in view.mirrors.iter().filter(|(key, _)| !desired.pods.contains_key(*key)) {
-        pass.unwanted(key, *seen, &desired);
+    for (key, cached) in view.mirrors.iter().filter(|(key, _)| !desired.pods.contains_key(*key)) {
+        pass.unwanted(key, *cached, &desired);
     }
     pass.finish(&desired)
 }
@@ -124,7 +124,7 @@ impl Pass<'_> {
         self.decision.again_at = Some(self.decision.again_at.map_or(at, |before| before.min(at)));
     }
 
-    /// The last answer to a call, which is made if there is none or it is due again.
+    /// Gives the last answer to a call. Plans the call too, if it has no answer yet or is due to be repeated.
     fn answer(&mut self, call: Call, reason: &str, pod: impl FnOnce() -> Value) -> Option<Answer> {
         self.used.insert(call.clone());
         let known = self.memory.recall(&call);
@@ -138,13 +138,13 @@ impl Pass<'_> {
     }
 
     /// Deals with a mirror pod that no published manifest names.
-    fn unwanted(&mut self, key: &str, seen: Seen<'_>, desired: &Desired<'_>) {
-        if !seen.mirror.from_file || desired.oversized.contains(key) {
+    fn unwanted(&mut self, key: &str, cached: CachedMirror<'_>, desired: &Desired<'_>) {
+        if !cached.mirror.from_file || desired.oversized.contains(key) {
             return;
         }
-        if self.view.simulated && seen.mirror.scope.is_some() {
-            if self.may_delete(key, seen, desired) {
-                self.delete(key, seen, Kind::Orphaned, "", "no manifest names it");
+        if self.view.simulated && cached.mirror.scope.is_some() {
+            if self.may_delete(key, cached, desired) {
+                self.delete(key, cached, Kind::Orphaned, "", "no manifest names it");
             }
         } else if self.view.covering.is_empty() {
             self.report(Kind::CannotTell, "", key, "no directory is published for this node");
@@ -178,7 +178,7 @@ impl Pass<'_> {
             }
             self.memory.standing.insert(identity, standing);
         }
-        // While the picture is partial, a finding that is out of sight has not gone away.
+        // A provisional decision may lack findings that still stand, so their start times are kept.
         if self.decision.provisional {
             self.memory.standing.extend(before);
         }
@@ -198,7 +198,12 @@ impl Pass<'_> {
             return Duration::ZERO;
         }
         let wanted = || Some(mirror::grace(&desired.pods.get(&finding.pod)?.last()?.manifest.pod["spec"]));
-        self.view.mirrors.get(&finding.pod).map(|seen| seen.mirror.grace).or_else(wanted).unwrap_or_default()
+        self.view
+            .mirrors
+            .get(&finding.pod)
+            .map(|cached| cached.mirror.grace)
+            .or_else(wanted)
+            .unwrap_or_default()
     }
 }
 

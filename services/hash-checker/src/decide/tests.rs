@@ -4,8 +4,9 @@ use serde_json::json;
 
 use super::*;
 use crate::{
+    annotation,
     manifest::{Manifest, text_of},
-    mirror::{Pod, annotation},
+    mirror::Pod,
     published::{File, Problem},
     samples::{WEB, parse, seeded, web_with},
 };
@@ -81,7 +82,10 @@ impl World {
         let cached =
             Vec::from_iter(self.pods.values().map(|pod| serde_json::from_value::<Pod>(pod.clone()).unwrap()));
         let mirrors = self.pods.iter().zip(&cached).map(|((key, pod), cached)| {
-            (key.clone(), Seen { uid: text_of(&pod["metadata"]["uid"]), mirror: cached.0.as_ref().unwrap() })
+            (
+                key.clone(),
+                CachedMirror { uid: text_of(&pod["metadata"]["uid"]), mirror: cached.0.as_ref().unwrap() },
+            )
         });
         let view = View {
             node: "n1",
@@ -193,7 +197,8 @@ fn a_mirror_being_deleted_is_finished_off_once() {
     world.pods.get_mut(KEY).unwrap()["metadata"]["deletionGracePeriodSeconds"] = 0.into();
     assert_eq!(world.work(), ["delete", "create"], "a deletion that was cut off");
     let metadata = &mut world.pods.get_mut(KEY).unwrap()["metadata"];
-    (metadata["deletionGracePeriodSeconds"], metadata["finalizers"]) = (0.into(), json!(["a/b"]));
+    metadata["deletionGracePeriodSeconds"] = 0.into();
+    metadata["finalizers"] = json!(["a/b"]);
     assert_eq!(world.work(), [""; 0]);
     assert!(world.detail(Kind::Stale).contains("finalizer"));
 }
@@ -242,7 +247,8 @@ fn a_mirror_follows_its_manifest_from_scope_to_scope() {
     world.work();
     world.covering = vec![(shared(), current(&[("a.yaml", WEB)]))];
     assert_eq!(world.work(), ["rescope"]);
-    (world.covering, world.excluding) = (Vec::new(), vec![shared()]);
+    world.covering = Vec::new();
+    world.excluding = vec![shared()];
     assert_eq!(world.work(), ["delete"]);
 }
 

@@ -1,5 +1,7 @@
 //! Decoding by the Pod schema: wrong types fail, and unknown fields and plain zero values vanish.
 
+use std::collections::BTreeMap;
+
 use serde_json::{Map, Value};
 
 use super::schema::{POD, Shape};
@@ -8,7 +10,7 @@ use crate::path::Path;
 
 const MAX_UNKNOWN: usize = 50;
 
-/// Scalars for which Kubernetes tells zero from unset, which its published schema does not say.
+/// The scalar fields in which a zero differs from no value. The published schema does not mark them.
 const OPTIONAL: &[&str] = &[
     "activeDeadlineSeconds",
     "allowPrivilegeEscalation",
@@ -33,7 +35,7 @@ const OPTIONAL: &[&str] = &[
     "terminationGracePeriodSeconds",
     "tolerationSeconds",
 ];
-/// The same, for names that are plain in other types.
+/// The same, by type and field, where other types have a field of that name in which it does not.
 const OPTIONAL_IN: &[(&str, &str)] = &[("PodDNSConfigOption", "value"), ("AzureDiskVolumeSource", "fsType")];
 
 /// What becomes of quantities.
@@ -107,14 +109,14 @@ impl Cleaner {
     fn fields(
         &mut self,
         name: &str,
-        shapes: &std::collections::BTreeMap<&str, Shape>,
+        shapes: &BTreeMap<String, Shape>,
         fields: &Map<String, Value>,
         path: &Path<'_>,
     ) -> Result<Value, Error> {
         let mut kept = Map::new();
         for (field, value) in fields {
             let path = path.field(field);
-            match shapes.get(field.as_str()) {
+            match shapes.get(field) {
                 None if self.unknown.len() < MAX_UNKNOWN => self.unknown.push(path.to_string()),
                 Some(shape) if !value.is_null() => {
                     let value = self.value(value, shape, &path)?;

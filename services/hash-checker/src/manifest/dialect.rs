@@ -1,4 +1,7 @@
-//! Where the kubelet's YAML parser and ours, which follows YAML 1.2, part ways on things that people write.
+//! The differences between the kubelet's YAML parser and ours, which follows YAML 1.2.
+//!
+//! Our parser has no option for any of these. So where it is stricter, the text is respelt and parsed again,
+//! and where it is more lenient, [`Strictness`] refuses the file.
 
 use serde_saphyr::granit_parser::{ErrorKind, Event, ScalarStyle, ScanError, Span, StructureStyle};
 
@@ -68,7 +71,8 @@ impl Strictness {
             if !self.is_in_brackets() {
                 self.check_tabs(text, range.start)?;
             }
-            (self.offset, self.after_plain) = (range.start, false);
+            self.offset = range.start;
+            self.after_plain = false;
         }
         let written = text.get(range.clone()).unwrap_or_default();
         let refuse = |cause| Err((range.start, cause));
@@ -87,7 +91,8 @@ impl Strictness {
                 if self.is_in_brackets() && (value.contains('?') || value.starts_with(':')) {
                     return refuse("between brackets, a value with ? or a leading : needs quotes");
                 }
-                (self.offset, self.after_plain) = (range.end, true);
+                self.offset = range.end;
+                self.after_plain = true;
             }
             Event::Scalar { style: ScalarStyle::Plain { .. }, .. } => {}
             Event::Scalar { style, .. } => {
@@ -104,14 +109,15 @@ impl Strictness {
                         "an escape that only JSON has (JSON after a byte order mark is read as YAML)",
                     );
                 }
-                (self.offset, self.after_plain) = (range.end, false);
+                self.offset = range.end;
+                self.after_plain = false;
             }
             _ => {}
         }
         Ok(())
     }
 
-    /// Between tokens, a tab may not come before anything but dashes on its line, even on an empty line.
+    /// Refuses a tab that has only spaces and dashes before it on its line, even if nothing follows it.
     fn check_tabs(&self, text: &str, until: usize) -> Result<(), (usize, &'static str)> {
         let gap = text.get(self.offset..until).unwrap_or_default();
         let swallowed = if self.after_plain { gap.len() - gap.trim_start().len() } else { 0 };

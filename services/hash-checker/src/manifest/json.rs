@@ -1,4 +1,5 @@
-//! Strict JSON, in which a repeated key merges two objects.
+//! Strict JSON, read within bounds. As in the kubelet, and unlike in `serde_json`, a repeated key merges two
+//! objects.
 
 use serde::de::{self, DeserializeSeed, MapAccess, SeqAccess, Visitor};
 use serde_json::{Map, Value};
@@ -13,47 +14,39 @@ pub(super) fn opens_with_brace(bytes: &[u8]) -> bool {
 
 pub(super) fn parse(bytes: &[u8]) -> Result<Value, Error> {
     let text = String::from_utf8_lossy(bytes);
-    let mut state = State::default();
+    let mut reader = Reader::default();
     let mut parser = serde_json::Deserializer::from_str(&text);
-    Reader { state: &mut state, depth: 0 }
+    reader
         .deserialize(&mut parser)
         .and_then(|value| parser.end().map(|()| value))
-        .map_err(|error| state.exceeded.unwrap_or_else(|| Error::Json(error.to_string())))
+        .map_err(|error| reader.exceeded.unwrap_or_else(|| Error::Json(error.to_string())))
 }
 
 #[derive(Default)]
-struct State {
+struct Reader {
     size: Size,
+    depth: usize,
     /// The bound that stopped the parser, which serde can only carry as text.
     exceeded: Option<Error>,
 }
 
-struct Reader<'a> {
-    state: &'a mut State,
-    depth: usize,
-}
-
-impl Reader<'_> {
-    fn child(&mut self) -> Reader<'_> {
-        Reader { state: self.state, depth: self.depth + 1 }
-    }
-}
-
-impl<'de> DeserializeSeed<'de> for Reader<'_> {
+impl<'de> DeserializeSeed<'de> for &mut Reader {
     type Value = Value;
 
     fn deserialize<D: de::Deserializer<'de>>(self, parser: D) -> Result<Value, D::Error> {
-        let within =
-            if self.depth > MAX_DEPTH { Err(Error::TooDeep) } else { self.state.size.grow(Size::one(0)) };
+        let within = if self.depth > MAX_DEPTH { Err(Error::TooDeep) } else { self.size.grow(Size::one(0)) };
         if let Err(error) = within {
-            self.state.exceeded = Some(error);
+            self.exceeded = Some(error);
             return Err(de::Error::custom("out of bounds"));
         }
-        parser.deserialize_any(self)
+        self.depth += 1;
+        let value = parser.deserialize_any(&mut *self)?;
+        self.depth -= 1;
+        Ok(value)
     }
 }
 
-impl<'de> Visitor<'de> for Reader<'_> {
+impl<'de> Visitor<'de> for &mut Reader {
     type Value = Value;
 
     fn expecting(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
@@ -84,18 +77,18 @@ impl<'de> Visitor<'de> for Reader<'_> {
         Ok(value.into())
     }
 
-    fn visit_seq<A: SeqAccess<'de>>(mut self, mut access: A) -> Result<Value, A::Error> {
+    fn visit_seq<A: SeqAccess<'de>>(self, mut access: A) -> Result<Value, A::Error> {
         let mut items = Vec::new();
-        while let Some(item) = access.next_element_seed(self.child())? {
+        while let Some(item) = access.next_element_seed(&mut *self)? {
             items.push(item);
         }
         Ok(items.into())
     }
 
-    fn visit_map<A: MapAccess<'de>>(mut self, mut access: A) -> Result<Value, A::Error> {
+    fn visit_map<A: MapAccess<'de>>(self, mut access: A) -> Result<Value, A::Error> {
         let mut fields = Map::new();
         while let Some(key) = access.next_key()? {
-            merge(&mut fields, key, access.next_value_seed(self.child())?);
+            merge(&mut fields, key, access.next_value_seed(&mut *self)?);
         }
         Ok(fields.into())
     }

@@ -19,8 +19,9 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
 use self::clean::{Quantities, clean};
-pub(crate) use self::validate::is_subdomain;
-use crate::mirror::annotation;
+pub(crate) use self::validate::is_object_name;
+use self::yaml::Document;
+use crate::annotation;
 use crate::path::Path;
 
 /// The kubelet reads only files smaller than this.
@@ -87,12 +88,12 @@ impl Manifest {
         if bytes.len() as u64 >= MAX_FILE {
             return Err(Error::TooLarge);
         }
-        let (document, extra_documents) = if json::opens_with_brace(bytes) {
-            (json::parse(bytes)?, false)
+        let Document { value, extra_documents } = if json::opens_with_brace(bytes) {
+            Document { value: json::parse(bytes)?, extra_documents: false }
         } else {
-            yaml::parse(bytes).map(|document| (document.value, document.followed))?
+            yaml::parse(bytes)?
         };
-        let cleaned = clean(&without_type(document)?, Quantities::AsWritten, defaults::complete)?;
+        let cleaned = clean(&without_type(value)?, Quantities::AsWritten, defaults::complete)?;
         validate::validate(&cleaned.pod)?;
         let fixed_uid = cleaned.pod["metadata"].get("uid").is_some();
         let pod = without_overwritten(cleaned.pod);
@@ -113,13 +114,14 @@ pub(crate) fn comparable(pod: &Value) -> Result<(Value, Vec<String>), Error> {
     let cleaned = clean(pod, Quantities::ByValue, |_, _| {})?;
     let mut pod = without_overwritten(cleaned.pod);
     let map = |field| pod["metadata"][field].as_object().cloned().unwrap_or_default();
-    let (labels, mut annotations) = (map("labels"), map("annotations"));
+    let labels = map("labels");
+    let mut annotations = map("annotations");
     annotations.remove(annotation::MIRROR);
     pod["metadata"] = json!({"labels": labels, "annotations": annotations});
     Ok((pod, cleaned.unknown))
 }
 
-/// Checks and removes `apiVersion` and `kind`, the only fields that the kubelet accepts in any case.
+/// Checks and removes `apiVersion` and `kind`, whose names alone the kubelet reads in any letter case.
 fn without_type(document: Value) -> Result<Value, Error> {
     let mut fields = match document {
         Value::Object(fields) => fields,
@@ -137,7 +139,8 @@ fn without_type(document: Value) -> Result<Value, Error> {
         });
         found.unwrap_or_default()
     };
-    let (kind, version) = (take("kind"), take("apiVersion"));
+    let kind = take("kind");
+    let version = take("apiVersion");
     Err(Error::NotAPod(match (text_of(&kind), text_of(&version)) {
         ("Pod", "v1") => return Ok(fields.into()),
         ("Pod", "") => "it has no apiVersion".into(),
@@ -153,7 +156,8 @@ fn without_overwritten(mut pod: Value) -> Value {
         Some(Value::Object(fields)) => fields,
         _ => Map::new(),
     };
-    let (mut metadata, mut spec) = (take("metadata"), take("spec"));
+    let mut metadata = take("metadata");
+    let mut spec = take("spec");
     let kept = ["name", "namespace", "labels", "annotations", "finalizers", "resourceVersion"];
     metadata.retain(|field, _| kept.contains(&field.as_str()));
     metadata.entry("namespace").or_insert_with(|| "default".into());
@@ -167,17 +171,17 @@ fn without_overwritten(mut pod: Value) -> Value {
     json!({"metadata": metadata, "spec": spec})
 }
 
-/// The items of a list, and none of anything else.
+/// The items of a list. Any other value has none.
 pub(crate) fn items(value: &Value) -> &[Value] {
     value.as_array().map_or(&[], Vec::as_slice)
 }
 
-/// The entries of an object, and none of anything else.
+/// The entries of an object. Any other value has none.
 pub(crate) fn entries(value: &Value) -> impl Iterator<Item = (&String, &Value)> {
     value.as_object().into_iter().flatten()
 }
 
-/// The text of a string, and none of anything else.
+/// The text of a string. Any other value gives the empty string.
 pub(crate) fn text_of(value: &Value) -> &str {
     value.as_str().unwrap_or_default()
 }

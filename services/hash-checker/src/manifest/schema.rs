@@ -1,15 +1,15 @@
-//! The shape of a Pod, learnt once by watching what `k8s-openapi` asks of a deserializer.
+//! The type of every field of a Pod, read once from the JSON schema that `k8s-openapi` has for it.
 
 use std::collections::BTreeMap;
 use std::sync::LazyLock;
 
-use serde::Deserialize;
-use serde::de::value::{Error, StrDeserializer};
-use serde::de::{DeserializeSeed, Deserializer, MapAccess, SeqAccess, Visitor};
+use k8s_openapi::{api::core::v1::Pod, schemars::schema_for};
+use serde_json::Value;
 
-#[derive(Debug, Default, PartialEq)]
+use super::{entries, text_of};
+
+#[derive(Debug, PartialEq)]
 pub(super) enum Shape {
-    #[default]
     Any,
     Bool,
     Int32,
@@ -20,133 +20,40 @@ pub(super) enum Shape {
     Time,
     List(Box<Shape>),
     Map(Box<Shape>),
-    Struct(&'static str, BTreeMap<&'static str, Shape>),
+    /// The name of the type, and its fields.
+    Struct(String, BTreeMap<String, Shape>),
 }
 
 pub(super) static POD: LazyLock<Shape> = LazyLock::new(|| {
-    let mut shape = Shape::Any;
-    // The pod that comes out is of no use. A test holds that the probe reaches every field.
-    let _ = k8s_openapi::api::core::v1::Pod::deserialize(Probe { shape: &mut shape, text: "" });
-    shape
+    let root = schema_for!(Pod).to_value();
+    shape("Pod", &root, &root)
 });
 
-/// Notes in `shape` what it is asked for, and answers with a stand-in.
-struct Probe<'a> {
-    shape: &'a mut Shape,
-    /// The string that the type being read will accept.
-    text: &'static str,
-}
-
-impl<'de> Deserializer<'de> for Probe<'_> {
-    type Error = Error;
-
-    fn deserialize_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Error> {
-        *self.shape = Shape::IntOrString;
-        visitor.visit_str(self.text)
+/// The shape of `schema`, which describes the type called `name`. References are looked up in `root`.
+fn shape(name: &str, schema: &Value, root: &Value) -> Shape {
+    // A reference reads `#/$defs/io.k8s.api.core.v1.Container`.
+    if let Some(pointer) = text_of(&schema["$ref"]).strip_prefix('#') {
+        let name = pointer.rsplit('.').next().unwrap_or_default();
+        return root.pointer(pointer).map_or(Shape::Any, |schema| shape(name, schema, root));
     }
-
-    fn deserialize_bool<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Error> {
-        *self.shape = Shape::Bool;
-        visitor.visit_bool(false)
-    }
-
-    fn deserialize_i32<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Error> {
-        *self.shape = Shape::Int32;
-        visitor.visit_i32(0)
-    }
-
-    fn deserialize_i64<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Error> {
-        *self.shape = Shape::Int64;
-        visitor.visit_i64(0)
-    }
-
-    fn deserialize_string<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Error> {
-        *self.shape = Shape::String;
-        visitor.visit_str(self.text)
-    }
-
-    fn deserialize_option<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Error> {
-        visitor.visit_some(self)
-    }
-
-    fn deserialize_newtype_struct<V: Visitor<'de>>(self, name: &str, visitor: V) -> Result<V::Value, Error> {
-        *self.shape = match name {
-            "Quantity" => Shape::Quantity,
-            "Time" => Shape::Time,
-            _ => Shape::Any,
-        };
-        visitor.visit_newtype_struct(StrDeserializer::new("2000-01-01T00:00:00Z"))
-    }
-
-    fn deserialize_seq<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Error> {
-        let mut members = Members::new(&[""]);
-        let value = visitor.visit_seq(&mut members);
-        *self.shape = Shape::List(members.only());
-        value
-    }
-
-    fn deserialize_map<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Error> {
-        let mut members = Members::new(&[""]);
-        let value = visitor.visit_map(&mut members);
-        *self.shape = Shape::Map(members.only());
-        value
-    }
-
-    fn deserialize_struct<V: Visitor<'de>>(
-        self,
-        name: &'static str,
-        fields: &'static [&'static str],
-        visitor: V,
-    ) -> Result<V::Value, Error> {
-        let mut members = Members::new(fields);
-        let value = visitor.visit_map(&mut members);
-        *self.shape = Shape::Struct(name, members.shapes);
-        value
-    }
-
-    serde::forward_to_deserialize_any! {
-        i8 i16 i128 u8 u16 u32 u64 u128 f32 f64 char str bytes byte_buf unit unit_struct tuple tuple_struct
-        enum identifier ignored_any
-    }
-}
-
-/// Offers each name once. A list or a map has one nameless member.
-struct Members {
-    names: std::slice::Iter<'static, &'static str>,
-    current: &'static str,
-    shapes: BTreeMap<&'static str, Shape>,
-}
-
-impl Members {
-    fn new(names: &'static [&'static str]) -> Self {
-        Self { names: names.iter(), current: "", shapes: BTreeMap::new() }
-    }
-
-    fn only(mut self) -> Box<Shape> {
-        Box::new(self.shapes.remove("").unwrap_or_default())
-    }
-}
-
-impl<'de> MapAccess<'de> for Members {
-    type Error = Error;
-
-    fn next_key_seed<K: DeserializeSeed<'de>>(&mut self, seed: K) -> Result<Option<K::Value>, Error> {
-        let Some(name) = self.names.next() else { return Ok(None) };
-        self.current = name;
-        seed.deserialize(StrDeserializer::new(name)).map(Some)
-    }
-
-    fn next_value_seed<V: DeserializeSeed<'de>>(&mut self, seed: V) -> Result<V::Value, Error> {
-        let text = if self.current == "kind" { "Pod" } else { "v1" };
-        seed.deserialize(Probe { shape: self.shapes.entry(self.current).or_default(), text })
-    }
-}
-
-impl<'de> SeqAccess<'de> for Members {
-    type Error = Error;
-
-    fn next_element_seed<T: DeserializeSeed<'de>>(&mut self, seed: T) -> Result<Option<T::Value>, Error> {
-        self.names.next().map(|_| self.next_value_seed(seed)).transpose()
+    let inner = |schema| shape("", schema, root);
+    match (name, text_of(&schema["type"])) {
+        ("IntOrString", _) => Shape::IntOrString,
+        ("Quantity", _) => Shape::Quantity,
+        ("Time", _) => Shape::Time,
+        (_, "boolean") => Shape::Bool,
+        (_, "integer") if schema["format"] == "int32" => Shape::Int32,
+        (_, "integer") => Shape::Int64,
+        (_, "string") => Shape::String,
+        (_, "array") => Shape::List(inner(&schema["items"]).into()),
+        _ if schema["additionalProperties"].is_object() => {
+            Shape::Map(inner(&schema["additionalProperties"]).into())
+        }
+        _ if schema["properties"].is_object() => {
+            let fields = entries(&schema["properties"]).map(|(field, schema)| (field.clone(), inner(schema)));
+            Shape::Struct(name.into(), fields.collect())
+        }
+        _ => Shape::Any,
     }
 }
 
@@ -154,13 +61,26 @@ impl<'de> SeqAccess<'de> for Members {
 mod tests {
     use super::*;
 
+    /// The paths at which any value is accepted.
+    fn untyped(shape: &Shape, path: &str) -> Vec<String> {
+        match shape {
+            Shape::Any => vec![path.into()],
+            Shape::List(inner) | Shape::Map(inner) => untyped(inner, path),
+            Shape::Struct(_, fields) => {
+                fields.iter().flat_map(|(name, shape)| untyped(shape, &format!("{path}.{name}"))).collect()
+            }
+            _ => Vec::new(),
+        }
+    }
+
     #[test]
-    fn the_probe_reaches_every_field_of_a_pod() {
-        let mut shape = Shape::Any;
-        k8s_openapi::api::core::v1::Pod::deserialize(Probe { shape: &mut shape, text: "" }).unwrap();
-        let Shape::Struct("Pod", pod) = &shape else { panic!("{shape:?}") };
-        let Shape::Struct("PodSpec", spec) = &pod["spec"] else { panic!("{pod:?}") };
+    fn every_field_of_a_pod_has_its_type() {
+        let Shape::Struct(_, pod) = &*POD else { panic!("{:?}", *POD) };
+        let Shape::Struct(name, spec) = &pod["spec"] else { panic!("{pod:?}") };
+        assert_eq!(name, "PodSpec");
         assert_eq!(spec["hostPID"], Shape::Bool);
         assert_eq!(spec["overhead"], Shape::Map(Box::new(Shape::Quantity)));
+        let untyped = untyped(&POD, "");
+        assert!(untyped.iter().all(|path| path.ends_with(".managedFields.fieldsV1")), "{untyped:?}");
     }
 }

@@ -315,7 +315,8 @@ proptest! {
         let mut bytes = WEB.as_bytes().to_vec();
         edits.into_iter().for_each(|(at, byte)| bytes[at] = byte);
         if let Ok(Manifest { mut pod, hash, .. }) = Manifest::parse(&bytes) {
-            (pod["apiVersion"], pod["kind"]) = ("v1".into(), "Pod".into());
+            pod["apiVersion"] = "v1".into();
+            pod["kind"] = "Pod".into();
             prop_assert_eq!(parse(&pod.to_string()).hash, hash);
         }
     }

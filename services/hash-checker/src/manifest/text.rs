@@ -1,5 +1,7 @@
 //! From the bytes of a YAML file to text.
 
+use encoding_rs::{DecoderResult, Encoding, UTF_8};
+
 /// The text up to the first thing that YAML forbids.
 pub(super) struct Text {
     pub valid: String,
@@ -9,30 +11,23 @@ pub(super) struct Text {
 
 /// Decodes UTF-8, or UTF-16 that has a byte order mark, and drops the mark.
 pub(super) fn decode(bytes: &[u8]) -> Text {
-    let mut text = match bytes {
-        [0xFF, 0xFE, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xFE, 0xFF, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        [0xEF, 0xBB, 0xBF, rest @ ..] | rest => utf8(rest),
+    let (encoding, mark) = Encoding::for_bom(bytes).unwrap_or((UTF_8, 0));
+    let mut decoder = encoding.new_decoder_without_bom_handling();
+    let room = decoder.max_utf8_buffer_length_without_replacement(bytes.len()).unwrap_or_default();
+    let mut valid = String::with_capacity(room);
+    let (end, _) = decoder.decode_to_string_without_replacement(&bytes[mark..], &mut valid, true);
+    let mut fault = match end {
+        DecoderResult::InputEmpty => None,
+        _ if encoding == UTF_8 => Some("bytes that are not UTF-8"),
+        _ => Some("bytes that are not UTF-16"),
     };
-    if let Some((at, found)) = text.valid.char_indices().find(|(_, c)| !is_printable(*c)) {
-        text.valid.truncate(at);
-        text.fault = Some(match found {
+    if let Some((at, found)) = valid.char_indices().find(|(_, c)| !is_printable(*c)) {
+        valid.truncate(at);
+        fault = Some(match found {
             '\0' => "a NUL byte (a binary file, UTF-32, or UTF-16 without a byte order mark)",
             _ => "a control character",
         });
     }
-    text
-}
-
-fn utf8(bytes: &[u8]) -> Text {
-    let valid = bytes.utf8_chunks().next().map_or("", |chunk| chunk.valid());
-    Text { valid: valid.to_owned(), fault: (valid.len() < bytes.len()).then_some("bytes that are not UTF-8") }
-}
-
-fn utf16(bytes: &[u8], unit: fn([u8; 2]) -> u16) -> Text {
-    let units = bytes.as_chunks().0.iter().copied().map(unit);
-    let valid: String = char::decode_utf16(units).map_while(Result::ok).collect();
-    let fault = (valid.encode_utf16().count() * 2 < bytes.len()).then_some("bytes that are not UTF-16");
     Text { valid, fault }
 }
 

@@ -1,6 +1,6 @@
 //! The checks that make the kubelet refuse a well-formed Pod.
 //!
-//! These are all the rules that hold for static pods alone, and the general ones that people commonly break.
+//! These are all the rules that apply to static pods alone, and the general ones that people commonly break.
 //! The API server applies the remaining general rules when it is asked for the mirror pod.
 
 use std::collections::BTreeSet;
@@ -34,11 +34,13 @@ const REFERENCES: &[(&str, &str)] = &[
 const MAX_ANNOTATIONS: usize = 256 << 10;
 const LABEL: &str = "must be at most 63 lower-case letters, digits and inner dashes";
 const PROBES: [&str; 3] = ["livenessProbe", "readinessProbe", "startupProbe"];
+const HANDLERS: [&str; 4] = ["exec", "grpc", "httpGet", "tcpSocket"];
 
 /// Checks a pod that is clean and has its defaults.
 pub(super) fn validate(pod: &Value) -> Result<(), Error> {
     metadata(&pod["metadata"], &Path::Root.field("metadata"))?;
-    let (spec, path) = (&pod["spec"], Path::Root.field("spec"));
+    let spec = &pod["spec"];
+    let path = Path::Root.field("spec");
     references(spec, &path)?;
     let pulls = items(&spec["imagePullSecrets"]).iter().any(|secret| secret.get("name").is_some());
     require(!pulls, &path.field("imagePullSecrets"), "refers to a secret, which a static pod may not")?;
@@ -70,14 +72,15 @@ fn metadata(metadata: &Value, path: &Path<'_>) -> Result<(), Error> {
     let name = text_of(&metadata["name"]);
     require(!name.is_empty(), &path.field("name"), "is required")?;
     // The rule applies once the node's name is appended.
-    let valid = is_subdomain(&format!("{name}-n"));
+    let valid = is_object_name(&format!("{name}-n"));
     require(valid, &path.field("name"), "must be at most 251 lower-case letters, digits, dashes and dots")?;
     require(metadata["namespace"].as_str().is_none_or(is_label), &path.field("namespace"), LABEL)?;
     for (key, value) in entries(&metadata["labels"]) {
         let valid = is_qualified(key) && (value == "" || is_word(text_of(value)));
         require(valid, &path.field("labels").field(key), "is not a valid label")?;
     }
-    let (path, mut size) = (path.field("annotations"), 0);
+    let path = path.field("annotations");
+    let mut size = 0;
     for (key, value) in entries(&metadata["annotations"]) {
         require(is_qualified(&key.to_lowercase()), &path.field(key), "is not a valid annotation name")?;
         size += key.len() + text_of(value).len();
@@ -93,10 +96,8 @@ fn references(value: &Value, path: &Path<'_>) -> Result<(), Error> {
     let maps = ["nodeSelector", "matchLabels", "options", "limits", "requests", "overhead"];
     for (field, value) in entries(value).filter(|(field, _)| !maps.contains(&field.as_str())) {
         if let Some((_, object)) = REFERENCES.iter().find(|(known, _)| known == field) {
-            return Err(Error::invalid(
-                &path.field(field),
-                format!("refers to {object}, which a static pod may not"),
-            ));
+            let rule = format!("refers to {object}, which a static pod may not");
+            return Err(Error::invalid(&path.field(field), rule));
         }
         references(value, &path.field(field))?;
     }
@@ -110,11 +111,8 @@ fn container(
     path: &Path<'_>,
 ) -> Result<(), Error> {
     let image = text_of(&container["image"]);
-    require(
-        !image.is_empty() && image.trim() == image,
-        &path.field("image"),
-        "is required, with no space around it",
-    )?;
+    let valid = !image.is_empty() && image.trim() == image;
+    require(valid, &path.field("image"), "is required, with no space around it")?;
     one_of(container, "imagePullPolicy", &["Always", "IfNotPresent", "Never"], path)?;
     one_of(container, "terminationMessagePolicy", &["File", "FallbackToLogsOnError"], path)?;
     for (at, item) in items(&container["ports"]).iter().enumerate() {
@@ -132,24 +130,18 @@ fn container(
         require(valid, &path.item(at).field("mountPath"), "is required, and must be unique")?;
     }
     for (name, probe) in PROBES.iter().filter_map(|name| Some((name, container.get(name)?))) {
-        let handlers =
-            ["exec", "grpc", "httpGet", "tcpSocket"].iter().filter_map(|handler| probe.get(handler));
-        require(
-            handlers.count() == 1,
-            &path.field(name),
-            "must have one of exec, grpc, httpGet and tcpSocket",
-        )?;
+        let valid = HANDLERS.iter().filter_map(|handler| probe.get(handler)).count() == 1;
+        require(valid, &path.field(name), "must have one of exec, grpc, httpGet and tcpSocket")?;
     }
-    let resources = &container["resources"];
+    requests(&container["resources"], &path.field("resources").field("requests"))
+}
+
+fn requests(resources: &Value, path: &Path<'_>) -> Result<(), Error> {
     let amount = |value: &Value| value.as_str().and_then(quantity::resource_nanos);
     for (name, request) in entries(&resources["requests"]) {
         let allowed = 0..=amount(&resources["limits"][name]).unwrap_or(i128::MAX);
         let valid = amount(request).is_some_and(|request| allowed.contains(&request));
-        require(
-            valid,
-            &path.field("resources").field("requests").field(name),
-            "must be between 0 and the limit",
-        )?;
+        require(valid, &path.field(name), "must be between 0 and the limit")?;
     }
     Ok(())
 }
@@ -176,12 +168,13 @@ fn one_of(parent: &Value, field: &str, allowed: &[&str], path: &Path<'_>) -> Res
     Err(Error::invalid(&path.field(field), format!("must be one of {}", allowed.join(", "))))
 }
 
-fn require(holds: bool, path: &Path<'_>, rule: &str) -> Result<(), Error> {
-    if holds { Ok(()) } else { Err(Error::invalid(path, rule)) }
+fn require(is_met: bool, path: &Path<'_>, rule: &str) -> Result<(), Error> {
+    if is_met { Ok(()) } else { Err(Error::invalid(path, rule)) }
 }
 
-/// Whether `text` can be the name of a pod or a node. Unlike in DNS, a part may exceed 63 characters.
-pub(crate) fn is_subdomain(text: &str) -> bool {
+/// Whether `text` can be the name of a pod or a node. `names::is_subdomain` would refuse a part of over 63
+/// characters, which the kubelet accepts.
+pub(crate) fn is_object_name(text: &str) -> bool {
     let edge = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit();
     let part = |part: &str| {
         part.starts_with(edge) && part.ends_with(edge) && part.chars().all(|c| edge(c) || c == '-')
@@ -198,5 +191,5 @@ fn is_word(text: &str) -> bool {
 }
 
 fn is_qualified(key: &str) -> bool {
-    key.split_once('/').map_or_else(|| is_word(key), |(prefix, name)| is_subdomain(prefix) && is_word(name))
+    key.split_once('/').map_or_else(|| is_word(key), |(prefix, name)| is_object_name(prefix) && is_word(name))
 }

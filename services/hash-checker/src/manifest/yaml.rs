@@ -1,4 +1,7 @@
 //! The first document of a YAML file, read as the kubelet reads it and within bounds.
+//!
+//! This builds values from the parser's events. `serde_saphyr`'s own reader merges keys and reads scalars in
+//! other ways than the kubelet, which would change hashes, and its errors quote the file.
 
 use std::collections::HashMap;
 
@@ -10,7 +13,8 @@ use super::dialect::{self, Strictness};
 use super::text::{self, Text};
 use super::{Error, scalar};
 
-/// The kubelet checks the encoding of a file in blocks of this size, as far as it reads.
+/// The kubelet reads whole blocks of this size, so a bad byte just after the first document breaks the file,
+/// and one further on does not.
 const BLOCK: usize = 512;
 /// Each respelling means parsing the text again. This bounds the bytes parsed.
 const MAX_REREAD: usize = 2 << 20;
@@ -18,7 +22,7 @@ const MAX_REREAD: usize = 2 << 20;
 pub(super) struct Document {
     pub value: Value,
     /// Something other than comments and empty documents follows.
-    pub followed: bool,
+    pub extra_documents: bool,
 }
 
 pub(super) fn parse(bytes: &[u8]) -> Result<Document, Error> {
@@ -37,7 +41,7 @@ pub(super) fn parse(bytes: &[u8]) -> Result<Document, Error> {
             return Err(invalid_at(&valid, valid.len(), fault));
         }
         let value = value.map_err(|error| with_hint(error, &valid));
-        return Ok(Document { value: value?, followed: fault.is_some() || reader.has_more() });
+        return Ok(Document { value: value?, extra_documents: fault.is_some() || reader.has_more() });
     }
 }
 
@@ -196,7 +200,7 @@ impl<'a> Reader<'a> {
         }
         self.size.grow(node.size).map_err(|_| Error::AliasExpansion)?;
         self.aliased += node.size.values;
-        // The kubelet's own guard: beyond 1,000 values, aliases may supply at most 99 %.
+        // The kubelet's own limit: beyond 1,000 values, aliases may supply at most 99 %.
         if self.size.values > 1000 && self.aliased * 100 > self.size.values * 99 {
             return Err(Error::AliasExpansion);
         }

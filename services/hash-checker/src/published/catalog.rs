@@ -72,12 +72,13 @@ impl Catalog {
     }
 
     fn assemble(&mut self, publisher: &str, listed: &[(String, String)]) -> Option<Vec<Arc<File>>> {
-        let held = self.files.entry(publisher.into()).or_default();
-        let file =
-            |(slot, digest): &(String, String)| held.get(slot).filter(|file| file.digest == *digest).cloned();
+        let stored = self.files.entry(publisher.into()).or_default();
+        let file = |(slot, digest): &(String, String)| {
+            stored.get(slot).filter(|file| file.digest == *digest).cloned()
+        };
         let files: Vec<_> = listed.iter().map(file).collect::<Option<_>>()?;
-        if held.len() > files.len() {
-            *held = listed.iter().map(|(slot, _)| slot.clone()).zip(files.iter().cloned()).collect();
+        if stored.len() > files.len() {
+            *stored = listed.iter().map(|(slot, _)| slot.clone()).zip(files.iter().cloned()).collect();
         }
         Some(files)
     }

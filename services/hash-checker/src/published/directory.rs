@@ -55,7 +55,8 @@ impl Directory {
 
     /// Reads every file. An error means that nothing can be said about the directory.
     pub fn read(&mut self, occasion: Occasion, now: Instant) -> Result<Files, String> {
-        let (mut found, mut total) = (BTreeMap::new(), 0);
+        let mut found = BTreeMap::new();
+        let mut total = 0;
         for (name, path) in self.entries().map_err(|error| error.to_string())? {
             let name = name.into_vec();
             let Some(bytes) = read_regular(&path).transpose() else { continue };

@@ -54,7 +54,8 @@ impl Follower {
     async fn follow(&self, bus: &Bus, changed: &impl Fn(&Scope, bool)) -> Result<Infallible, Error> {
         let bucket = Bucket::of(bus, &IDENTITY.parse().map_err(|error| Error::Config(format!("{error}")))?);
         let mut tail = bucket.tail(&[">"]).await?;
-        let (mut live, mut aged) = (false, Instant::now());
+        let mut live = false;
+        let mut aged = Instant::now();
         loop {
             if !live && tail.is_caught_up() {
                 live = true;

@@ -66,7 +66,8 @@ fn bad_files_give_only_a_name_and_a_cause_and_the_others_go_on() {
 #[test]
 fn a_broken_edit_keeps_its_pod_only_until_the_next_scan() {
     let dir = tempfile::tempdir().unwrap();
-    let (mut directory, start) = (Directory::new(dir.path().into()), Instant::now());
+    let mut directory = Directory::new(dir.path().into());
+    let start = Instant::now();
     let mut read = |text: &str, occasion, seconds| {
         fs::write(dir.path().join("a"), text).unwrap();
         directory.read(occasion, start + Duration::from_secs(seconds)).unwrap().pop_first().unwrap().1
@@ -159,7 +160,8 @@ fn a_file_counts_only_with_its_index() {
 #[test]
 fn two_publishers_of_one_scope_must_agree() {
     let mut bus = Bus::new();
-    let (file, same) = (bus.file(ONE, WEB), bus.file(OTHER, WEB));
+    let file = bus.file(ONE, WEB);
+    let same = bus.file(OTHER, WEB);
     bus.index(ONE, &file, true);
     assert!(!bus.index(OTHER, &same, true));
     let edited = bus.file(OTHER, &web_with("web:1", "web:2"));

@@ -1,7 +1,7 @@
 //! What a leader does about one object. This is where an older term yields to a newer one.
 //!
-//! Every write is conditional on the version that was judged here, and a new leader's first pass changes
-//! the version of all the pool's objects. So a write decided in an older term cannot land after that pass.
+//! Every write is conditional on the version that was judged here, and a new leader's first round changes
+//! the version of all the pool's objects. So a write decided in an older term cannot land after that round.
 
 use kubebus_runtime::{
     Intent, Pool, Target, Verb,
@@ -9,7 +9,7 @@ use kubebus_runtime::{
 };
 use serde_json::{Map, Value, json};
 
-use super::manifest::holds_others;
+use super::manifest::contains_objects;
 
 pub(crate) const POOL_LABEL: &str = "kubebus.io/pool";
 const VERSION_LABEL: &str = "kubebus.io/pool-version";
@@ -96,6 +96,7 @@ impl Leader<'_> {
         }
     }
 
+    /// Writes this term on an object. That changes its version, which stops any write of an older term.
     fn stamp(&self, live: &Value) -> Intent {
         let stamp = json!({"metadata": {"annotations": {TERM_ANNOTATION: self.term.to_string()}}});
         against(Verb::Patch, live, stamp).because(format!("term {} began", self.term))
@@ -115,11 +116,12 @@ impl Leader<'_> {
         wanted.sort_all_objects();
         let checksum = sha256_hex(wanted.to_string().as_bytes());
         let fields = field_names(&wanted).to_string();
-        let (term, labels) = (self.term.to_string(), &mut wanted["metadata"]["labels"]);
+        let term = self.term.to_string();
+        let labels = &mut wanted["metadata"]["labels"];
         labels[POOL_LABEL] = self.pool.name().into();
-        match (self.pool.version(), labels.as_object_mut()) {
-            (Some(version), Some(labels)) => _ = labels.insert(VERSION_LABEL.into(), version.into()),
-            (_, labels) => _ = labels.map(|labels| labels.remove(VERSION_LABEL)),
+        match self.pool.version() {
+            Some(version) => labels[VERSION_LABEL] = version.into(),
+            None => _ = labels.as_object_mut().map(|labels| labels.remove(VERSION_LABEL)),
         }
         for (name, value) in
             [(TERM_ANNOTATION, &term), (CHECKSUM_ANNOTATION, &checksum), (FIELDS_ANNOTATION, &fields)]
@@ -130,14 +132,14 @@ impl Leader<'_> {
             return Ok(Some(Intent::new(Verb::Create, target.clone(), wanted).because("it is missing")));
         };
         let same_manifest = annotation(live, CHECKSUM_ANNOTATION) == Some(&checksum);
-        // Only a stamp of this very term shows that a missing version label is drift.
+        // If this term wrote the object, wrong pool labels are drift. Otherwise they name another owner.
         let stamped = annotation(live, TERM_ANNOTATION) == Some(&term);
         if let Some(pool) = label(live, POOL_LABEL).filter(|_| !self.owns(live) && !stamped) {
             let owner =
                 [Some(pool), label(live, VERSION_LABEL)].into_iter().flatten().collect::<Vec<_>>().join(" ");
             let why = format!("it belongs to the pool {owner}; put ${{KUBEBUS_POOL_VERSION}} in its name");
             // Its owner would delete it on retiring, so only what is never deleted can be shared.
-            return if same_manifest && holds_others(target) { Ok(None) } else { Err(why) };
+            return if same_manifest && contains_objects(target) { Ok(None) } else { Err(why) };
         }
         self.check_term(live)?;
         let mut restamped = live.clone();
@@ -173,7 +175,7 @@ impl Leader<'_> {
             None
         } else if !prune {
             (term_of(live) != Some(self.term)).then(|| self.stamp(live))
-        } else if holds_others(&Target::of(live)) {
+        } else if contains_objects(&Target::of(live)) {
             let unmarked = json!({"metadata": {
                 "labels": {POOL_LABEL: null, VERSION_LABEL: null},
                 "annotations": {TERM_ANNOTATION: null, CHECKSUM_ANNOTATION: null, FIELDS_ANNOTATION: null},
@@ -212,7 +214,8 @@ mod tests {
     /// As version 1.30 left it in term 5.
     fn applied(manifest: &Value) -> Value {
         let mut live = apply("1.30", 5, manifest, None).unwrap().unwrap().body;
-        (live["metadata"]["uid"], live["metadata"]["resourceVersion"]) = ("u".into(), "9".into());
+        live["metadata"]["uid"] = "u".into();
+        live["metadata"]["resourceVersion"] = "9".into();
         live
     }
 

@@ -43,11 +43,8 @@ impl Folder {
             Self { settled, problems: Vec::from_iter(files.as_ref().err().cloned()), ..Self::default() };
         for (path, content) in files.iter().flatten() {
             let file = path.display().to_string();
-            match content
-                .as_ref()
-                .map_err(String::clone)
-                .and_then(|bytes| manifest::parse(&file, bytes, pool))
-            {
+            let bytes = content.as_ref().map_err(String::clone);
+            match bytes.and_then(|bytes| manifest::parse(&file, bytes, pool)) {
                 Ok(manifests) => folder.manifests.extend(manifests),
                 Err(why) => folder.problems.push(format!("{file}: {why}")),
             }
@@ -56,7 +53,7 @@ impl Folder {
             let why = "the folder is empty: it has no manifest in a .yaml, .yml or .json file";
             folder.problems.push(format!("{}: {why}", dir.display()));
         }
-        folder.manifests.sort_by_key(|manifest| !manifest::holds_others(&manifest.target));
+        folder.manifests.sort_by_key(|manifest| !manifest::contains_objects(&manifest.target));
         folder
     }
 
@@ -90,20 +87,20 @@ fn read_file(path: &Path, budget: &mut u64) -> io::Result<Vec<u8>> {
     Ok(bytes)
 }
 
-fn read(dir: &Path) -> Result<Files, String> {
-    let list = || -> io::Result<Vec<PathBuf>> {
-        let paths = dir.read_dir()?.map(|entry| Ok(entry?.path()));
-        let wanted =
-            paths.filter(|path: &io::Result<PathBuf>| path.as_ref().map_or(true, |path| is_manifest(path)));
-        let mut paths = wanted.take(MAX_FILES + 1).collect::<io::Result<Vec<_>>>()?;
-        paths.sort();
+fn list(dir: &Path) -> io::Result<Vec<PathBuf>> {
+    let mut paths = Vec::new();
+    for entry in dir.read_dir()? {
+        paths.extend(Some(entry?.path()).filter(|path| is_manifest(path)));
         if paths.len() > MAX_FILES {
-            Err(io::Error::other("it has more than 4,096 files"))
-        } else {
-            Ok(paths)
+            return Err(io::Error::other("it has more than 4,096 files"));
         }
-    };
-    let paths = list().map_err(|error| format!("cannot read the folder {}: {error}", dir.display()))?;
+    }
+    paths.sort();
+    Ok(paths)
+}
+
+fn read(dir: &Path) -> Result<Files, String> {
+    let paths = list(dir).map_err(|error| format!("cannot read the folder {}: {error}", dir.display()))?;
     let mut budget = MAX_BYTES;
     let with_content = |path: PathBuf| {
         let content = read_file(&path, &mut budget).map_err(|error| format!("cannot read it: {error}"));
@@ -124,7 +121,8 @@ pub(crate) fn follow(
         let mut published = false;
         loop {
             tokio::time::sleep(POLL).await;
-            let (dir, pool) = (dir.clone(), pool.clone());
+            let dir = dir.clone();
+            let pool = pool.clone();
             let poll = tokio::task::spawn_blocking(move || {
                 let files = read(&dir);
                 let same = files == last;
@@ -132,7 +130,8 @@ pub(crate) fn follow(
                 (files, same, folder)
             });
             let Ok((files, same, folder)) = poll.await else { return };
-            (last, published) = (files, same);
+            last = files;
+            published = same;
             if let Some(folder) = folder {
                 folder.report(&check);
                 publish.send_replace(Arc::new(folder));

@@ -1,6 +1,7 @@
 //! From a file's bytes to the objects that it asks for.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
+use encoding_rs::UTF_8;
 use kubebus_runtime::{Pool, Target};
 use serde_json::Value;
 
@@ -25,8 +26,8 @@ pub(crate) struct Manifest {
     pub object: Value,
 }
 
-/// Whether others' objects live in it, so that it must exist first and must never be deleted.
-pub(crate) fn holds_others(target: &Target) -> bool {
+/// Whether deleting it deletes other objects too. Such an object is applied first, and is never deleted.
+pub(crate) fn contains_objects(target: &Target) -> bool {
     matches!(target.kind_name().as_str(), "Namespace" | "CustomResourceDefinition.apiextensions.k8s.io")
 }
 
@@ -54,16 +55,10 @@ pub(crate) fn parse(file: &str, bytes: &[u8], pool: &Pool) -> Result<Vec<Manifes
 
 /// UTF-8, or UTF-16 with a byte order mark, as PowerShell writes it.
 fn decode(bytes: &[u8]) -> Result<String, String> {
-    let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| match bytes.as_chunks() {
-        (pairs, []) => String::from_utf16(&Vec::from_iter(pairs.iter().copied().map(unit))).ok(),
-        _ => None,
-    };
-    let text = match bytes {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        [0xef, 0xbb, 0xbf, rest @ ..] | rest => str::from_utf8(rest).ok().map(String::from),
-    };
-    text.filter(|text| !text.contains('\0')).ok_or_else(|| "it is not valid UTF-8; save it as UTF-8".into())
+    match UTF_8.decode(bytes) {
+        (text, _, false) if !text.contains('\0') => Ok(text.into_owned()),
+        _ => Err("it is not valid UTF-8; save it as UTF-8".into()),
+    }
 }
 
 fn documents(text: &str) -> Result<Vec<Value>, String> {

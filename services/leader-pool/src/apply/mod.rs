@@ -21,9 +21,9 @@ use crate::Error;
 
 /// How often objects are checked unprompted, which matters only for a kind whose feed is not live.
 const RESYNC: Duration = Duration::from_secs(60);
-/// The least time between passes, which bounds a fight with another writer.
+/// The least time between rounds, which bounds a fight with another writer.
 const SPACING: Duration = Duration::from_millis(100);
-/// After this many passes in a row, a delay is worth a warning.
+/// After this many rounds in a row, a delay is worth a warning.
 const LASTING: u32 = 8;
 
 pub(crate) struct Applier {
@@ -41,14 +41,17 @@ impl Applier {
         Ok(Self { pool: pool.clone(), health: health.clone(), folder, _following: following })
     }
 
-    /// Makes a full pass, and another at each change of the folder or of an object, until the term ends.
+    /// Makes a full round, and another at each change of the folder or of an object, until the term ends.
     pub async fn serve(&self, bus: &Bus, leadership: &Leadership) {
-        let (mut objects, mut changes) = (Objects::new(bus, &self.pool, leadership), self.folder.clone());
-        let (check, mut backoff) = (self.health.check("apply"), Backoff::up_to(Duration::from_secs(5)));
-        let (mut warned, mut delayed) = (Vec::new(), 0);
+        let mut objects = Objects::new(bus, &self.pool, leadership);
+        let mut changes = self.folder.clone();
+        let check = self.health.check("apply");
+        let mut backoff = Backoff::up_to(Duration::from_secs(5));
+        let mut warned = Vec::new();
+        let mut delayed = 0;
         while leadership.is_held() {
             let folder = changes.borrow_and_update().clone();
-            let outcome = objects.pass(&folder.manifests, folder.is_complete()).await;
+            let outcome = objects.round(&folder.manifests, folder.is_complete()).await;
             delayed = if outcome.delays.is_empty() { 0 } else { delayed + 1 };
             let mut troubles = outcome.problems;
             troubles.extend(outcome.delays.into_iter().filter(|_| delayed >= LASTING));

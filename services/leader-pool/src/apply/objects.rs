@@ -1,4 +1,4 @@
-//! One pass over a pool's objects: apply each manifest, then prune.
+//! One round over a pool's objects: apply each manifest, then prune.
 
 use std::{
     collections::{BTreeMap, HashMap, HashSet},
@@ -24,12 +24,12 @@ use super::{
 };
 use crate::VERSION;
 
-/// How a pass went. It did all that was asked if there are neither problems nor delays.
+/// How a round went. It did all that was asked if there are neither problems nor delays.
 #[derive(Default)]
 pub(crate) struct Outcome {
-    /// What someone must mend.
+    /// What a person must fix.
     pub problems: Vec<String>,
-    /// What another pass may get past.
+    /// What another round may get past.
     pub delays: Vec<String>,
     pub deleted: Vec<Target>,
 }
@@ -41,9 +41,9 @@ enum Trouble {
 
 impl From<Refusal> for Trouble {
     fn from(refusal: Refusal) -> Self {
-        let passing =
+        let may_clear =
             refusal.code.is_transient() || matches!(refusal.code, Code::Conflict | Code::AlreadyExists);
-        if passing { Self::Delay(refusal.to_string()) } else { Self::Problem(refusal.to_string()) }
+        if may_clear { Self::Delay(refusal.to_string()) } else { Self::Problem(refusal.to_string()) }
     }
 }
 
@@ -76,11 +76,12 @@ pub(crate) struct Objects<'a> {
 
 impl<'a> Objects<'a> {
     pub fn new(bus: &'a Bus, pool: &'a Pool, leadership: &'a Leadership) -> Self {
-        let (writer, leader) = (Writer::new(bus.clone(), VERSION), Leader { pool, term: leadership.term() });
+        let writer = Writer::new(bus.clone(), VERSION);
+        let leader = Leader { pool, term: leadership.term() };
         Self { bus, writer, leader, leadership, feeds: BTreeMap::new(), applied: HashMap::new() }
     }
 
-    /// Completes when a feed has changed since the last pass began.
+    /// Completes when a feed has changed since the last round began.
     pub async fn changed(&mut self) {
         if self.feeds.is_empty() {
             return std::future::pending().await;
@@ -89,10 +90,11 @@ impl<'a> Objects<'a> {
     }
 
     /// Applies `manifests`. If they are `complete` and every one succeeds, it prunes the rest.
-    pub async fn pass(&mut self, manifests: &[Manifest], complete: bool) -> Outcome {
+    pub async fn round(&mut self, manifests: &[Manifest], complete: bool) -> Outcome {
         self.feeds.values_mut().for_each(|(_, changes)| changes.mark_unchanged());
-        let (mut outcome, mut kept, mut earlier) =
-            (Outcome::default(), HashMap::new(), std::mem::take(&mut self.applied));
+        let mut outcome = Outcome::default();
+        let mut kept = HashMap::new();
+        let mut earlier = std::mem::take(&mut self.applied);
         // By name, not by uid: a wanted object may have been made again since it was applied.
         let name = |target: &Target| (target.kind_name(), Key::new(&target.namespace, &target.name));
         let mut wanted = HashSet::new();
@@ -100,7 +102,7 @@ impl<'a> Objects<'a> {
             let known = earlier.remove(&manifest.target);
             let mut applied = known.unwrap_or(Applied { target: manifest.target.clone(), settled: None });
             let result = self.apply(manifest, &mut applied, &mut kept).await;
-            // One that was refused is left to be stamped with the rest, as nothing is pruned then.
+            // After a problem nothing is pruned, so the object can safely be stamped as a leftover below.
             if !matches!(result, Err(Trouble::Problem(_))) {
                 wanted.insert(name(&applied.target));
             }
@@ -144,8 +146,8 @@ impl<'a> Objects<'a> {
             None => Ok(()),
         };
         // The feed only saves a read: a write is always decided on a fresh one.
-        let (kind, key) =
-            (applied.target.kind_name(), Key::new(&applied.target.namespace, &applied.target.name));
+        let kind = applied.target.kind_name();
+        let key = Key::new(&applied.target.namespace, &applied.target.name);
         if let Some(cached) = self.feeds.get(&kind).and_then(|(feed, _)| feed.get(&key).ok().flatten())
             && decide(applied, Some(&cached.data)) == Ok(None)
         {
@@ -173,7 +175,8 @@ impl<'a> Objects<'a> {
             let other = Target { namespace: namespace.into(), ..target.clone() };
             let again = self.writer.get::<Value>(other.clone()).await;
             if !again.as_ref().is_err_and(|refusal| refusal.code == Code::Invalid) {
-                (*target, read) = (other, again);
+                *target = other;
+                read = again;
             }
         }
         Ok(read?.map(|object| object.data))
@@ -214,8 +217,8 @@ impl<'a> Objects<'a> {
         }
         let line = format!("{} of {}: {}", intent.verb.as_str(), intent.target, intent.reason);
         let mut request = Request::from(intent);
-        (request.cause, request.key) =
-            (Cause::new("apply"), format!("{} term {}", self.leader.pool, self.leader.term));
+        request.cause = Cause::new("apply");
+        request.key = format!("{} term {}", self.leader.pool, self.leader.term);
         let done = self.writer.send(request).await?;
         tracing::info!("{line}");
         done.warnings.iter().for_each(|warning| tracing::warn!("{line}: {warning}"));

@@ -1,9 +1,9 @@
 //! One replica's decisions about one Lease, without I/O.
 //!
 //! Every replica decides for every pool, since a shard's handover would outlast a candidate's timeout.
-//! They cannot disagree to any harm: the Lease is written by compare-and-set, and so is its entry on the
-//! bus, which carries the grant. Either alone keeps two candidates apart, so neither a wipe of NATS nor an
-//! edit of the Lease makes two leaders.
+//! Replicas that disagree do no harm: the Lease is written by compare-and-set, and so is its entry on the
+//! bus, which carries the grant. Either of the two is enough to prevent a second leader, so neither a wipe
+//! of NATS nor an edit of the Lease makes one.
 
 #[cfg(test)]
 mod model;
@@ -150,24 +150,28 @@ impl Election {
         if self.lease.as_ref().map(identity) != lease.as_ref().map(identity) {
             self.changed = now;
         }
-        (self.lease, self.doubted) = (lease, false);
+        self.lease = lease;
+        self.doubted = false;
     }
 
     /// Takes in a successful write, which gave the Lease `version`.
     pub fn wrote(&mut self, mut write: Write, version: u64, now: Instant) {
-        (write.lease.version, self.written) = (version, version);
+        write.lease.version = version;
+        self.written = version;
         self.read(Some(write.lease.clone()), now);
         self.ungranted = Some((write, self.entry.clone()));
     }
 
-    /// Takes in this replica's own deletion of the Lease, which leaves nobody to wait out.
+    /// Takes in this replica's own deletion of the Lease, after which no holder can be acting.
     pub fn deleted(&mut self, now: Instant) {
-        (self.lease, self.changed) = (None, now);
+        self.lease = None;
+        self.changed = now;
     }
 
     /// Takes in a failed call: no other is made before `until`.
     pub fn failed(&mut self, problem: Option<String>, until: Instant) {
-        (self.problem, self.paused_until) = (problem, until);
+        self.problem = problem;
+        self.paused_until = until;
     }
 
     /// The Lease's holder, as last known.
@@ -185,7 +189,9 @@ impl Election {
         if entry.grant != self.entry.grant {
             self.granted = now;
         }
-        (self.entry, self.revision, self.stored) = (entry, revision, now);
+        self.entry = entry;
+        self.revision = revision;
+        self.stored = now;
     }
 
     pub fn decide(&mut self, candidates: &[Candidate], now: Instant, wall: Timestamp) -> Step {
@@ -213,14 +219,18 @@ impl Election {
             return None;
         }
         let mut entry = self.showing(lease);
-        (entry.grant, entry.kinds, entry.problem) = (grant.clone(), lease.kinds.clone(), String::new());
+        entry.grant = grant.clone();
+        entry.kinds = lease.kinds.clone();
+        entry.problem = String::new();
         Some(entry)
     }
 
     fn showing(&self, lease: &Lease) -> LeaseEntry {
         let mut entry = self.entry.clone();
-        (entry.lease, entry.holder) = (self.key.clone(), lease.spec.holder.clone());
-        (entry.resource_version, entry.duration_seconds) = (lease.version, lease.spec.duration_seconds);
+        entry.lease = self.key.clone();
+        entry.holder = lease.spec.holder.clone();
+        entry.resource_version = lease.version;
+        entry.duration_seconds = lease.spec.duration_seconds;
         entry
     }
 
@@ -232,11 +242,12 @@ impl Election {
         let Some(lease) = &self.lease else {
             successor(candidates)?;
             // The entry shows that there was a Lease, even to a replica that never saw it.
-            let held = !self.entry.holder.is_empty() && !has_ended(candidates, &self.entry.holder);
-            let wait = Duration::from_secs(if held { self.entry.duration_seconds.into() } else { 0 });
+            let is_taken = !self.entry.holder.is_empty() && !has_ended(candidates, &self.entry.holder);
+            let wait = Duration::from_secs(if is_taken { self.entry.duration_seconds.into() } else { 0 });
             return Some((self.vanished_until.max(self.changed + wait), Step::Create));
         };
-        let (holder, next) = (active(candidates, &lease.spec.holder), successor(candidates));
+        let holder = active(candidates, &lease.spec.holder);
+        let next = successor(candidates);
         if let Some(holder) = holder
             && let Some((at, write)) = self.keep(lease, holder, now, wall)
         {
@@ -261,14 +272,14 @@ impl Election {
         }
     }
 
-    /// When no candidate but `next` can be acting on the entry's grant.
+    /// The time from which no candidate but `next` can still be acting on the entry's grant.
     fn free_of_grant(&self, candidates: &[Candidate], next: &Candidate) -> Instant {
         let other = |grant: &&Grant| grant.member != next.id && !has_ended(candidates, &grant.member);
         let timeout_ms = self.entry.grant.as_ref().filter(other).map_or(0, |grant| grant.timeout_ms);
         self.granted + Duration::from_millis(timeout_ms).min(ENTRY_KEPT)
     }
 
-    /// The write that an active holder is owed, if any.
+    /// The write that keeps an active holder in the lead, if one is needed, and the earliest time for it.
     fn keep(
         &self,
         lease: &Lease,
@@ -287,7 +298,7 @@ impl Election {
         }) {
             return None;
         }
-        // Whoever wrote last goes on. The others step in only if it has not, long before the deadline.
+        // The replica that wrote last renews at once. The others wait briefly, and renew only if it has not.
         let patience = (holder.timeout / 10).min(Duration::from_secs(1));
         let at = if self.written == lease.version { now } else { holder.heard.max(self.changed) + patience };
         // Observers look for a change, so the time must advance even if this clock is behind the last writer's.
@@ -324,7 +335,7 @@ impl Election {
         }
     }
 
-    /// The entry, if it lacks news other than a grant.
+    /// The entry to store, if the stored one is out of date in anything but a new grant.
     fn report(&mut self, candidates: &[Candidate], now: Instant) -> Option<LeaseEntry> {
         let wanted = successor(candidates).is_some();
         let is_news = |lease: &&Lease| {
@@ -340,7 +351,7 @@ impl Election {
             entry.holder.clear();
         }
         entry.grant.take_if(|grant| has_ended(candidates, &grant.member));
-        // Said once, so that replicas with different troubles do not keep overwriting one another.
+        // A problem is stored only once, or replicas with different ones would keep overwriting each other.
         self.problem.take_if(|problem| *problem == self.entry.problem);
         entry.problem = self.problem.clone().unwrap_or(entry.problem);
         let ageing = wanted && now.saturating_duration_since(self.stored) > ENTRY_KEPT / 3;
@@ -348,7 +359,7 @@ impl Election {
     }
 }
 
-/// As client-go releases. It is conditional on the version that named the holder who ended.
+/// Releases the Lease as client-go does. The write fails if the Lease has changed since its holder ended.
 fn release(lease: &Lease, wall: Timestamp) -> Write {
     let now = Some(micros(wall));
     let spec = Spec { holder: String::new(), duration_seconds: 1, acquired: now, renewed: now, ..lease.spec };

@@ -122,7 +122,8 @@ impl World {
         };
         for _ in 0..3 {
             let [first, second] = [(); 2].map(|()| Process::new(&mut world.rng, spread));
-            let (ours, replica) = (world.candidate(first), world.replica(second));
+            let ours = world.candidate(first);
+            let replica = world.replica(second);
             world.ours.push(ours);
             world.replicas.push(replica);
         }
@@ -139,7 +140,8 @@ impl World {
     }
 
     fn candidate(&mut self, process: Process) -> Ours {
-        let (id, tenure) = (format!("c{}", self.next()), Tenure::new(Duration::from_millis(TIMEOUT)));
+        let id = format!("c{}", self.next());
+        let tenure = Tenure::new(Duration::from_millis(TIMEOUT));
         Ours { process, id, renewal: 0, next_renewal: 0, answer: None, entry: None, tenure }
     }
 
@@ -149,7 +151,8 @@ impl World {
     }
 
     fn fault(&mut self) {
-        let (index, until) = (self.rng.usize(..3), self.time + self.rng.u64(..3 * TIMEOUT));
+        let index = self.rng.usize(..3);
+        let until = self.time + self.rng.u64(..3 * TIMEOUT);
         // Losing both the Lease and the bus within one duration leaves no trace of a leader.
         let may_lose = self.time > self.last_loss + 5 * TIMEOUT;
         match self.rng.u32(..1000) {
@@ -204,7 +207,9 @@ impl World {
                 self.bucket.members.insert(ours.id.clone(), (ours.renewal, false));
                 ours.answer = self.arrives().then_some((ours.renewal, now));
             } else {
-                (ours.id, ours.renewal, ours.answer) = (format!("c{}", self.next()), 0, None);
+                ours.id = format!("c{}", self.next());
+                ours.renewal = 0;
+                ours.answer = None;
                 ours.tenure.renewed(&ours.id, 0, now, now);
             }
         }
@@ -236,8 +241,8 @@ impl World {
 
     fn follow_bucket(&mut self, replica: &mut Replica, now: Instant) {
         let seen = std::mem::take(&mut replica.candidates);
-        let (timeout, candidacy) =
-            (Duration::from_millis(TIMEOUT), Candidacy::new(Pool::new("p").unwrap(), Purpose::Lead));
+        let timeout = Duration::from_millis(TIMEOUT);
+        let candidacy = Candidacy::new(Pool::new("p").unwrap(), Purpose::Lead);
         for (id, (renewal, ended)) in &mut self.bucket.members {
             let heard =
                 seen.iter().find(|old| old.id == *id && old.renewal == *renewal).map_or(now, |old| old.heard);
@@ -310,15 +315,17 @@ impl World {
         }
         let wall = Timestamp::from_millisecond(self.time as i64).unwrap();
         if lease.spec.holder == "foreign" && self.rng.u32(..8) == 0 {
-            (foreign.leads_until, foreign.away_until) = (None, self.time + 3 * TIMEOUT);
+            foreign.leads_until = None;
+            foreign.away_until = self.time + 3 * TIMEOUT;
             if self.rng.bool() {
                 self.lease = Some(Lease { version: self.next(), ..release(&lease, wall).lease });
             }
         } else if ["", "foreign"].contains(&lease.spec.holder.as_str())
             || now >= foreign.seen.1 + lease.duration()
         {
-            (lease.spec.holder, lease.spec.duration_seconds, lease.spec.renewed) =
-                ("foreign".into(), 3, Some(wall));
+            lease.spec.holder = "foreign".into();
+            lease.spec.duration_seconds = 3;
+            lease.spec.renewed = Some(wall);
             self.lease = Some(Lease { version: self.next(), ..lease });
             foreign.leads_until = Some(now + Duration::from_secs(2));
         }

@@ -136,7 +136,8 @@ fn a_replica_that_did_not_write_last_steps_in_after_a_tenth_of_the_timeout() {
     replica.waits(&leader, 0, 1);
     let first = replica.write(&leader, 1);
     assert_eq!((first.change, first.lease.term), (Change::Renew, Some(1)));
-    (leader[0].renewal, leader[0].heard) = (2, replica.at(3));
+    leader[0].renewal = 2;
+    leader[0].heard = replica.at(3);
     let second = replica.write(&leader, 3);
     let advanced = second.lease.spec.renewed.unwrap().duration_since(first.lease.spec.renewed.unwrap());
     assert_eq!(advanced.as_secs(), 2, "the time advances though the wall clock stands still");
@@ -149,6 +150,7 @@ fn retiring_yields_to_a_candidate_and_ends_by_deleting_the_lease() {
     retiring.candidacy.purpose = Purpose::Retire;
     assert_eq!(successor(&[replica.candidate("a", false), retiring.clone()]).unwrap().id, "a");
     replica.write(&[retiring.clone()], 1);
-    (retiring.ended, retiring.candidacy.purpose) = (true, Purpose::Retired);
+    retiring.ended = true;
+    retiring.candidacy.purpose = Purpose::Retired;
     assert!(matches!(replica.step(&[retiring], 1), Step::Delete(_)));
 }

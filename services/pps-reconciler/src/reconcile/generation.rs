@@ -7,14 +7,10 @@ use crate::feeds::{BY_TARGET, Feeds};
 use crate::generate::{self, Step};
 use crate::objects::Reference;
 use crate::state::{KIND, Shape};
-use crate::whitelist::{Whitelist, built_in};
 use crate::workload::Workload;
 
 pub(super) fn reconcile(cx: &Context, feeds: &Feeds, reference: &Reference) -> Result<Plan, Halt> {
-    let whitelist = match built_in(reference) {
-        Some(_) => Some(Whitelist::default()),
-        None => feeds.whitelist(cx.get(&feeds.config, &feeds.config_key())?.as_deref()),
-    };
+    let whitelist = feeds.whitelist_for(cx, reference)?;
     let Some(feed) = whitelist.and_then(|list| list.feed_of(reference)) else { return Ok(Plan::none()) };
     let key = Key::new(cx.key().namespace(), &reference.name);
     let Some(workload) = cx.get(&cx.store(&feeds.workloads, &feed)?, &key)? else { return Ok(Plan::none()) };
@@ -24,11 +20,11 @@ pub(super) fn reconcile(cx: &Context, feeds: &Feeds, reference: &Reference) -> R
         return Ok(Plan::none().write_if(asks, || workload.warning("KindUnreadable", &message)));
     };
     let existing = cx.get(&feeds.states, &key)?;
-    let rivals = cx.list(&feeds.states, BY_TARGET, cx.key())?;
-    let rival = rivals.iter().map(|state| state.name.as_str()).find(|name| *name != reference.name);
+    let targeting = cx.list(&feeds.states, BY_TARGET, cx.key())?;
+    let other = targeting.iter().map(|state| state.name.as_str()).find(|name| *name != reference.name);
 
     let decide = |workload: &Object<Workload>| {
-        generate::decide(workload, Shape::of(&api_version), existing.as_ref().map(|state| &state.data), rival)
+        generate::decide(workload, Shape::of(&api_version), existing.as_ref().map(|state| &state.data), other)
     };
     let step = decide(&workload);
     if step == Step::Nothing {

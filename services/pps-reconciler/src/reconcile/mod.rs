@@ -1,4 +1,4 @@
-//! The passes. They read what a decision needs, and confirm with gets whatever would lose something.
+//! The passes. They read from the caches, and confirm with a get before anything would be lost.
 
 mod generation;
 mod recording;

@@ -6,7 +6,7 @@ use kubebus_runtime::{Context, Halt, Intent, Key, Object, Plan, Target};
 use serde_json::json;
 
 use super::RECHECK;
-use super::target::{Lookout, Sight};
+use super::target::{TargetReader, TargetState};
 use crate::feeds::{BY_OWNER, Feeds};
 use crate::objects::{Pod, Strings};
 use crate::records::{self, Active};
@@ -29,12 +29,12 @@ struct Pass<'a> {
 pub(super) fn reconcile(cx: &Context, feeds: &Feeds) -> Result<Plan, Halt> {
     let Some(state) = cx.get(&feeds.states, cx.key())? else { return Ok(Plan::none()) };
     let pass = Pass { cx, feeds, state: &state };
-    let Some(lookout) = Lookout::new(cx, feeds, &state.spec.target)? else {
+    let Some(reader) = TargetReader::new(cx, feeds, &state.spec.target)? else {
         let message = format!("the whitelist in {CONFIG_MAP} is malformed, so the records stay as they are");
         return Ok(state.warning("InvalidWhitelist", &message).into());
     };
     let mut plan = Plan::none();
-    if let Some(message) = lookout.unsupported() {
+    if let Some(message) = reader.unsupported() {
         plan = plan.write(state.warning("KindNotWhitelisted", &message)).again_in(POLL);
     }
     if state.spec.has_lost_keys() {
@@ -43,17 +43,17 @@ pub(super) fn reconcile(cx: &Context, feeds: &Feeds) -> Result<Plan, Halt> {
         plan = plan.write(state.warning("KeysLost", message));
     }
 
-    let mut sight = lookout.look(false)?;
-    let mut records = pass.records(&sight, &[])?;
+    let mut target = reader.read(false)?;
+    let mut records = pass.records(&target, &[])?;
     if !records::forgotten(&state.status.records, &records).is_empty() {
-        sight = lookout.look(true)?;
-        let confirmed = pass.confirmed_records(&sight)?;
+        target = reader.read(true)?;
+        let confirmed = pass.confirmed_records(&target)?;
         if confirmed != records {
             plan = plan.again_in(RECHECK);
         }
         records = confirmed;
     }
-    if let Sight::Unreadable(cause) = sight {
+    if let TargetState::Unreadable(cause) = target {
         let message = format!("cannot read {}, so the records stay as they are: {cause}", state.spec.target);
         return Ok(plan.write(state.warning("KindUnreadable", &message)).again_in(POLL));
     }
@@ -67,20 +67,20 @@ pub(super) fn reconcile(cx: &Context, feeds: &Feeds) -> Result<Plan, Halt> {
 
 impl Pass<'_> {
     /// The records by the caches, but with the pods named in `afresh` read from the API server.
-    fn records(&self, sight: &Sight, afresh: &[&str]) -> Result<Records, Halt> {
+    fn records(&self, target: &TargetState, afresh: &[&str]) -> Result<Records, Halt> {
         let Self { cx, feeds, state } = *self;
-        let (uid, wanted) = match sight {
-            Sight::Here { uid, wanted } => (uid, wanted.as_ref()),
-            Sight::Gone => return Ok(Records::new()),
-            Sight::Unreadable(_) => return Ok(state.status.records.clone()),
+        let (uid, wanted) = match target {
+            TargetState::Present { uid, wanted } => (uid, wanted.as_ref()),
+            TargetState::Gone => return Ok(Records::new()),
+            TargetState::Unreadable(_) => return Ok(state.status.records.clone()),
         };
         let mut pods = cx.list(&feeds.pods, BY_OWNER, uid)?;
         pods.retain(|pod| pod.namespace == state.namespace && !afresh.contains(&pod.name.as_str()));
         for name in afresh {
-            let target = Target::new("v1", "Pod", &state.namespace, name);
-            // Anyone who may edit the status can name a record what no pod could be called.
-            if !name.is_empty() && target.validate().is_ok() {
-                pods.extend(cx.fresh(target)?.map(Into::into));
+            let pod = Target::new("v1", "Pod", &state.namespace, name);
+            // Anyone who may edit the status can add a record whose name is not valid for a pod.
+            if !name.is_empty() && pod.validate().is_ok() {
+                pods.extend(cx.fresh(pod)?.map(Into::into));
             }
         }
         let active = pods.iter().filter(|pod| pod.is_active_in(uid));
@@ -94,16 +94,16 @@ impl Pass<'_> {
         Some(records::observe(&self.state.spec, pod, &node))
     }
 
-    /// The records, of which none has gone or moved on the word of the pod feed alone.
-    fn confirmed_records(&self, sight: &Sight) -> Result<Records, Halt> {
+    /// Like [`Self::records`], but a record is dropped or moved only once its pod has been read afresh.
+    fn confirmed_records(&self, target: &TargetState) -> Result<Records, Halt> {
         let old = &self.state.status.records;
-        let cached = self.records(sight, &[])?;
-        if !matches!(sight, Sight::Here { .. }) {
+        let cached = self.records(target, &[])?;
+        if !matches!(target, TargetState::Present { .. }) {
             return Ok(cached);
         }
         let mut afresh = records::forgotten(old, &cached);
         afresh.truncate(MAX_CONFIRMATIONS);
-        let mut records = self.records(sight, &afresh)?;
+        let mut records = self.records(target, &afresh)?;
         for name in records::forgotten(old, &records).into_iter().filter(|name| !afresh.contains(name)) {
             records.extend(old.get(name).map(|record| (name.to_owned(), record.clone())));
         }
@@ -132,7 +132,7 @@ impl Pass<'_> {
         events
     }
 
-    /// Unknown nodes count as there.
+    /// Whether some node satisfies `pin`. While the nodes cannot be read, one is assumed to.
     fn has_node_for(&self, record: &Record, pin: &Strings) -> bool {
         let Self { cx, feeds, .. } = *self;
         let recorded = cx.get(&feeds.nodes, &record.node_name.as_str().into());

@@ -4,13 +4,14 @@ use kubebus_runtime::{Code, Context, Feed, Halt, Intent, Key, Object, Target};
 
 use crate::feeds::Feeds;
 use crate::objects::Reference;
-use crate::whitelist::{CONFIG_MAP, Whitelist, built_in};
+use crate::whitelist::{CONFIG_MAP, built_in};
 use crate::workload::{Ordinals, Workload};
 
-pub(super) enum Sight {
+/// What is known of the workload.
+pub(super) enum TargetState {
     /// The workload is missing or terminating.
     Gone,
-    Here {
+    Present {
         uid: String,
         wanted: Option<Ordinals>,
     },
@@ -18,8 +19,8 @@ pub(super) enum Sight {
     Unreadable(String),
 }
 
-/// The workload, and the means of reading it.
-pub(super) struct Lookout<'a> {
+/// Reads the workload, from its feed or from the API server.
+pub(super) struct TargetReader<'a> {
     cx: &'a Context,
     feeds: &'a Feeds,
     target: &'a Reference,
@@ -27,14 +28,11 @@ pub(super) struct Lookout<'a> {
     feed: Option<Feed>,
 }
 
-impl<'a> Lookout<'a> {
+impl<'a> TargetReader<'a> {
     /// `None` if the whitelist matters, and no good one is known.
     pub fn new(cx: &'a Context, feeds: &'a Feeds, target: &'a Reference) -> Result<Option<Self>, Halt> {
-        let mut whitelist = Some(Whitelist::default());
-        if built_in(target).is_none() {
-            whitelist = feeds.whitelist(cx.get(&feeds.config, &feeds.config_key())?.as_deref());
-        }
-        // A kind that is not listed may lose records, so its absence is not taken from a feed.
+        let mut whitelist = feeds.whitelist_for(cx, target)?;
+        // Records of an unlisted kind may be dropped, so the cache alone is not trusted to say that it is.
         if whitelist.as_ref().is_some_and(|whitelist| !whitelist.supports(target)) {
             whitelist = feeds.whitelist(cx.fresh(feeds.config_target())?.as_ref());
         }
@@ -43,7 +41,8 @@ impl<'a> Lookout<'a> {
 
     /// Why pods are not pinned, if the kind is not supported. No feed then tells of changes to the workload.
     pub fn unsupported(&self) -> Option<String> {
-        let (kind, group) = (&self.target.kind, self.target.group());
+        let kind = &self.target.kind;
+        let group = self.target.group();
         let message = || {
             format!(
                 "{kind} of group {group:?} is not in the whitelist of {CONFIG_MAP}, so pods are not pinned"
@@ -53,47 +52,47 @@ impl<'a> Lookout<'a> {
     }
 
     /// Reads the cache if it has the right version, unless `afresh`.
-    pub fn look(&self, afresh: bool) -> Result<Sight, Halt> {
+    pub fn read(&self, afresh: bool) -> Result<TargetState, Halt> {
         let Self { cx, target, .. } = *self;
-        let (namespace, api_version) =
-            (cx.key().namespace(), built_in(target).unwrap_or(&target.api_version));
+        let namespace = cx.key().namespace();
+        let api_version = built_in(target).unwrap_or(&target.api_version);
         if target.name.is_empty() {
-            return Ok(Sight::Unreadable("spec.targetRef.name is empty".into()));
+            return Ok(TargetState::Unreadable("spec.targetRef.name is empty".into()));
         }
-        let mut followed = None;
+        let mut feed_version = None;
         if let Some(feed) = &self.feed {
             let store = cx.store(&self.feeds.workloads, feed)?;
             let cached = cx.get(&store, &Key::new(namespace, &target.name))?;
-            followed = cx.served(&store)?;
-            if !afresh && followed.as_deref() == Some(api_version) {
-                return self.sight(cached.as_deref());
+            feed_version = cx.served(&store)?;
+            if !afresh && feed_version.as_deref() == Some(api_version) {
+                return self.state_of(cached.as_deref());
             }
         }
         let get =
             |version: &str| cx.ask(Intent::get(Target::new(version, &target.kind, namespace, &target.name)));
-        let answer = match (get(api_version)?, followed) {
+        let answer = match (get(api_version)?, feed_version) {
             // targetRef cannot be changed, so it may outlive the version that it names.
-            (Err(refusal), Some(followed)) if refusal.code == Code::NotServed => get(&followed)?,
+            (Err(refusal), Some(feed_version)) if refusal.code == Code::NotServed => get(&feed_version)?,
             (answer, _) => answer,
         };
         match answer.map(|done| done.object.as_ref().map(Object::from_json)) {
-            Ok(Some(Ok(workload))) => self.sight(Some(&workload)),
-            Ok(Some(Err(error))) => Ok(Sight::Unreadable(error.to_string())),
+            Ok(Some(Ok(workload))) => self.state_of(Some(&workload)),
+            Ok(Some(Err(error))) => Ok(TargetState::Unreadable(error.to_string())),
             Ok(None) => Err(Halt::failed("the writer's answer lacks the workload")),
-            Err(refusal) if refusal.code == Code::NotFound => Ok(Sight::Gone),
-            Err(refusal) => Ok(Sight::Unreadable(refusal.message)),
+            Err(refusal) if refusal.code == Code::NotFound => Ok(TargetState::Gone),
+            Err(refusal) => Ok(TargetState::Unreadable(refusal.message)),
         }
     }
 
-    fn sight(&self, workload: Option<&Object<Workload>>) -> Result<Sight, Halt> {
+    fn state_of(&self, workload: Option<&Object<Workload>>) -> Result<TargetState, Halt> {
         let Some(workload) = workload.filter(|workload| !workload.is_terminating()) else {
-            return Ok(Sight::Gone);
+            return Ok(TargetState::Gone);
         };
         let wanted = match self.feed {
             Some(_) => workload.ordinals(self.target),
             None => self.scale(workload)?.map(|replicas| workload.scaled_to(replicas)),
         };
-        Ok(Sight::Here { uid: workload.uid.clone(), wanted })
+        Ok(TargetState::Present { uid: workload.uid.clone(), wanted })
     }
 
     /// The replicas in the scale subresource: 0 if the kind has none, and `None` if it cannot be read.

@@ -1,4 +1,4 @@
-//! Carries out one replica's decisions about one Lease.
+//! The task that runs one Lease's [`Election`]: it feeds in what is observed, and carries out each step.
 
 use std::{convert::Infallible, sync::LazyLock, time::Duration};
 
@@ -21,7 +21,7 @@ use crate::{
 
 /// How often a Lease is read while its feed is not live, and the longest wait between decisions.
 const POLL: Duration = Duration::from_secs(2);
-/// How many transient failures in a row are told to the candidates.
+/// After this many transient failures in a row, the candidates are told.
 const LASTING: u32 = 5;
 
 static CALLS: LazyLock<Counter<u64>> = LazyLock::new(|| {
@@ -30,8 +30,8 @@ static CALLS: LazyLock<Counter<u64>> = LazyLock::new(|| {
 
 /// What the bus shows of one Lease.
 #[derive(Clone, Default, PartialEq)]
-pub(crate) struct Shown {
-    /// Whether the candidates and the entry were ever loaded. Acting on stale ones is safe.
+pub(crate) struct Observed {
+    /// Whether the candidates and the entry have been loaded at least once. It is safe to act on stale ones.
     pub loaded: bool,
     pub candidates: Vec<Candidate>,
     /// The entry and its revision.
@@ -42,12 +42,12 @@ pub(crate) struct Shown {
     pub lease: Option<Option<Lease>>,
 }
 
-pub(crate) struct Keeper {
+pub(crate) struct Elector {
     key: Key,
     writer: Writer,
     bucket: Bucket,
     election: Election,
-    shown: Shown,
+    observed: Observed,
     failures: u32,
     last_call: Instant,
     /// The holder as it was last fetched.
@@ -55,16 +55,17 @@ pub(crate) struct Keeper {
     next_fetch: Instant,
 }
 
-impl Keeper {
+impl Elector {
     pub fn new(key: Key, writer: Writer, bucket: Bucket) -> Self {
-        let (now, bucket) = (Instant::now(), bucket.expiring(ENTRY_KEPT));
+        let now = Instant::now();
+        let bucket = bucket.expiring(ENTRY_KEPT);
         let election = Election::new(key.as_str(), now);
         Self {
             key,
             writer,
             bucket,
             election,
-            shown: Shown::default(),
+            observed: Observed::default(),
             failures: 0,
             last_call: now,
             fetched: None,
@@ -72,13 +73,13 @@ impl Keeper {
         }
     }
 
-    pub async fn run(mut self, mut changes: watch::Receiver<Shown>) -> Infallible {
+    pub async fn run(mut self, mut changes: watch::Receiver<Observed>) -> Infallible {
         loop {
-            let shown = changes.borrow_and_update().clone();
-            self.take_in(shown);
+            let observed = changes.borrow_and_update().clone();
+            self.take_in(observed);
             let now = Instant::now();
-            let step = match self.shown.loaded {
-                true => self.election.decide(&self.shown.candidates, now, Timestamp::now()),
+            let step = match self.observed.loaded {
+                true => self.election.decide(&self.observed.candidates, now, Timestamp::now()),
                 false => Step::Wait(None),
             };
             match step {
@@ -100,39 +101,41 @@ impl Keeper {
         }
     }
 
-    fn take_in(&mut self, mut shown: Shown) {
+    fn take_in(&mut self, mut observed: Observed) {
         let now = Instant::now();
         if let Some(fetched) = &self.fetched
-            && let Some(known) = shown.candidates.iter_mut().find(|known| known.id == fetched.id)
+            && let Some(known) = observed.candidates.iter_mut().find(|known| known.id == fetched.id)
             && known.renewal < fetched.renewal
         {
-            (known.renewal, known.heard) = (fetched.renewal, fetched.heard);
+            known.renewal = fetched.renewal;
+            known.heard = fetched.heard;
         }
-        let (entry, revision) = shown.entry.clone().unwrap_or_default();
-        if shown.loads != self.shown.loads
-            || (shown.entry != self.shown.entry && revision > self.election.revision())
+        let (entry, revision) = observed.entry.clone().unwrap_or_default();
+        if observed.loads != self.observed.loads
+            || (observed.entry != self.observed.entry && revision > self.election.revision())
         {
             self.election.entry(entry, revision, now);
         }
-        let wanted = shown.candidates.iter().any(|candidate| !candidate.ended);
-        match &shown.lease {
-            Some(lease) if shown.lease != self.shown.lease => self.election.fed(lease.clone(), now),
+        let wanted = observed.candidates.iter().any(|candidate| !candidate.ended);
+        match &observed.lease {
+            Some(lease) if observed.lease != self.observed.lease => self.election.fed(lease.clone(), now),
             None if wanted && self.last_call.elapsed() >= POLL => self.election.doubt(),
             _ => {}
         }
-        self.shown = shown;
+        self.observed = observed;
     }
 
     /// The holder, and when its next renewal is overdue.
     fn overdue(&self) -> Option<(Instant, Candidate)> {
         let id = self.election.holder()?;
-        let holder = self.shown.candidates.iter().find(|candidate| candidate.id == id && !candidate.ended)?;
+        let holder =
+            self.observed.candidates.iter().find(|candidate| candidate.id == id && !candidate.ended)?;
         let interval = (holder.timeout / 5).min(Duration::from_secs(3));
         Some((self.next_fetch.max(holder.heard + interval * 5 / 4), holder.clone()))
     }
 
-    /// Asks for the holder's renewal: when a NATS server dies, the roster can take longer to come back than
-    /// the bucket does. A stale answer is still a renewal that was stored.
+    /// Reads the holder's entry directly. After a NATS server dies, this works again sooner than the roster
+    /// does. An out-of-date answer does no harm, since that renewal did happen.
     async fn fetch(&mut self, holder: Candidate) {
         let period = (holder.timeout / 20).min(Duration::from_millis(500));
         let key = format!("{MEMBER_PREFIX}{}.{}", holder.candidacy.pool.name(), holder.id);
@@ -145,10 +148,10 @@ impl Keeper {
         }
     }
 
-    /// A third of the holder's timeout, so that a call that hangs leaves time for another. With no holder
-    /// it is that of the most patient candidate: a hasty standby must not cut short the calls for others.
+    /// How long a call may take: a third of the holder's timeout, so that one that hangs leaves time for
+    /// another. With no holder the longest timeout counts, so that one short timeout cannot fail every call.
     fn call_time(&self) -> Duration {
-        let active = self.shown.candidates.iter().filter(|candidate| !candidate.ended);
+        let active = self.observed.candidates.iter().filter(|candidate| !candidate.ended);
         let holder = self.election.holder();
         let served =
             active.max_by_key(|candidate| (holder.is_some_and(|id| candidate.id == id), candidate.timeout));
@@ -163,7 +166,7 @@ impl Keeper {
             Err(Error::Conflict) => match bucket.get::<LeaseEntry>(&key).await {
                 Ok(found) => Ok(Some(found.map(|found| (found.value, found.revision)).unwrap_or_default())),
                 // The bus shows an unreadable entry as an empty one, with its revision.
-                Err(Error::Codec(_)) => Ok(self.shown.entry.clone()),
+                Err(Error::Codec(_)) => Ok(self.observed.entry.clone()),
                 Err(error) => Err(error),
             },
             Err(error) => Err(error),
@@ -183,7 +186,8 @@ impl Keeper {
         let (action, outcome) = match step {
             Step::Create => ("create", self.create().await),
             Step::Write(write) => {
-                let (holder, intent) = (&write.lease.spec.holder, write.lease.write(&self.key));
+                let holder = &write.lease.spec.holder;
+                let intent = write.lease.write(&self.key);
                 let term = write.lease.term.unwrap_or_default();
                 let (action, intent) = match write.change {
                     Change::Renew => ("renew", intent.heartbeat()),
@@ -229,6 +233,7 @@ impl Keeper {
         if self.failures.is_power_of_two() {
             tracing::warn!(attempt = self.failures, "{problem}");
         }
+        // `Backoff` does not fit: the ceiling changes with each failure, and the elector must not sleep.
         let ceiling = if transient { self.call_time() / 3 } else { Duration::from_secs(5) };
         let wait = Duration::from_millis(10 << self.failures.min(10)).min(ceiling).max(refusal.retry_after());
         let lasting = !transient || self.failures >= LASTING;

@@ -13,6 +13,9 @@ use super::*;
 struct Scripted;
 
 impl Admission for Scripted {
+    const MUTATE_PATH: &str = "/mutate-pod";
+    const VALIDATE_PATH: &str = "/validate-persistentpodstate";
+
     async fn mutate(&self, request: &Request) -> Result<Option<Value>, Refusal> {
         Ok((request.namespace == "pinned").then(|| json!({"a/b": 1})))
     }

@@ -1,4 +1,6 @@
-//! The HTTPS server of the two admission webhooks. It knows nothing of what they decide.
+//! An HTTPS server for a mutating and a validating admission webhook.
+//!
+//! Implement [`Admission`], load a [`Certificate`], and call [`serve`].
 
 mod certificate;
 mod review;
@@ -19,8 +21,8 @@ use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-pub(crate) use self::certificate::{Certificate, Error as CertificateError};
-pub(crate) use self::review::{Admission, Refusal, Request};
+pub use self::certificate::{Certificate, Error as CertificateError};
+pub use self::review::{Admission, Refusal, Request};
 
 const MAX_CONNECTIONS: usize = 512;
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
@@ -28,8 +30,8 @@ const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 const IDLE_TIMEOUT: Duration = Duration::from_secs(120);
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// Answers until `stop`, then finishes the requests in flight.
-pub(crate) async fn serve(
+/// Answers until `stop`, then finishes the requests in flight. A panic closes only its own connection.
+pub async fn serve(
     listener: TcpListener,
     mut certificate: Certificate,
     admission: impl Admission,

@@ -1,4 +1,7 @@
 //! The AdmissionReview protocol over HTTP.
+//!
+//! kube-core's review types would change the answers: they refuse a request that lacks fields we never read,
+//! and they parse the object, so that a patch would be made against a copy and not against what was sent.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,7 +14,7 @@ use axum::routing::post;
 use axum::{Json, Router};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use http_body_util::{BodyExt, LengthLimitError, Limited};
-use kubebus_runtime::telemetry::conventions::observe_request;
+use kubebus_telemetry::conventions::observe_request;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::sync::Semaphore;
@@ -28,34 +31,47 @@ struct Review {
     request: Request,
 }
 
+/// What the API server asks about.
 #[derive(Debug, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub(crate) struct Request {
+pub struct Request {
     uid: String,
+    /// `CREATE`, `UPDATE`, `DELETE` or `CONNECT`.
     pub operation: String,
+    /// Empty for a cluster-scoped object.
     #[serde(default)]
     pub namespace: String,
+    /// Empty for the object itself.
     #[serde(default)]
     pub sub_resource: String,
+    /// The object as it would be stored.
     #[serde(default)]
     pub object: Value,
+    /// The object that an update replaces.
     #[serde(default)]
     pub old_object: Value,
 }
 
+/// Why a request is not allowed.
 #[derive(Debug, PartialEq)]
-pub(crate) enum Refusal {
+pub enum Refusal {
     /// The object is wrong.
     Invalid(String),
     /// What the answer depends on is unknown for now.
     Unknown(String),
 }
 
-/// The decisions behind the two paths.
-pub(crate) trait Admission: Send + Sync + 'static {
-    /// The pod as it should be created, or `None` to leave it as it is.
+/// The two webhooks.
+pub trait Admission: Send + Sync + 'static {
+    /// The URL path of [`Self::mutate`].
+    const MUTATE_PATH: &str;
+    /// The URL path of [`Self::validate`].
+    const VALIDATE_PATH: &str;
+
+    /// The object as it should be stored, or `None` to leave it as it is.
     fn mutate(&self, request: &Request) -> impl Future<Output = Result<Option<Value>, Refusal>> + Send;
 
+    /// Allows or refuses the request.
     fn validate(&self, request: &Request) -> impl Future<Output = Result<(), Refusal>> + Send;
 }
 
@@ -74,8 +90,8 @@ pub(super) fn router<A: Admission>(admission: A) -> Router {
     let route =
         |hook| post(move |State(shared): State<Arc<Shared<A>>>, body: Body| answer(shared, hook, body));
     Router::new()
-        .route("/mutate-pod", route(Hook::Mutate))
-        .route("/validate-persistentpodstate", route(Hook::Validate))
+        .route(A::MUTATE_PATH, route(Hook::Mutate))
+        .route(A::VALIDATE_PATH, route(Hook::Validate))
         .route_layer(from_fn(observe_request))
         .with_state(Arc::new(Shared { admission, requests: Semaphore::new(MAX_REQUESTS) }))
 }

@@ -1,9 +1,9 @@
-//! The guard: a small process that leads the command's process group, and kills the group at the deadline
-//! or when `kubebus lead` dies. So the command stops even if `lead` is killed or paused.
+//! The watchdog: a small process that leads the command's process group, and kills the group at the
+//! deadline or when `kubebus lead` dies. So the command stops even if `lead` is killed or paused.
 //!
-//! It reads lines. An empty one sets its clock to zero, and is answered. A number is the deadline, in
-//! milliseconds on that clock. `lead` takes its own zero after the answer, so however late a line
-//! arrives, the guard errs early.
+//! `lead` writes lines to it. An empty line sets the watchdog's clock to zero, and is answered. A number is
+//! the deadline, in milliseconds on that clock. `lead` starts its own clock only after the answer, so a slow
+//! pipe can make the watchdog fire early, but never late.
 
 use std::{io, process::Stdio, time::Duration};
 
@@ -18,14 +18,14 @@ use tokio::{
     time::Instant,
 };
 
-/// The hidden subcommand that must call [`run`].
+/// The hidden subcommand that must call [`run`]. It keeps the name that it had in the first release.
 pub const SUBCOMMAND: &str = "lead-guard";
 
-/// How early the guard's clock may be.
+/// How early the watchdog's clock may be.
 const TOLERANCE: Duration = Duration::from_millis(20);
 const START_TIME: Duration = Duration::from_secs(60);
 
-/// Guards this process's group. It returns only if it cannot.
+/// Watches this process's group. It returns only if it cannot.
 pub async fn run() -> io::Result<()> {
     use Signal::*;
     if getpgrp() != getpid() {
@@ -35,8 +35,10 @@ pub async fn run() -> io::Result<()> {
     for caught in [SIGTERM, SIGINT, SIGQUIT, SIGHUP, SIGUSR1, SIGUSR2, SIGTSTP, SIGTTIN, SIGTTOU] {
         _ = signal(SignalKind::from_raw(caught as i32))?;
     }
-    let (mut lines, mut answers) = (BufReader::new(tokio::io::stdin()).lines(), tokio::io::stdout());
-    let (mut zero, mut deadline) = (Instant::now(), None);
+    let mut lines = BufReader::new(tokio::io::stdin()).lines();
+    let mut answers = tokio::io::stdout();
+    let mut zero = Instant::now();
+    let mut deadline = None;
     loop {
         let line = match deadline {
             Some(deadline) => tokio::time::timeout_at(deadline, lines.next_line()).await.unwrap_or(Ok(None)),
@@ -59,8 +61,8 @@ pub async fn run() -> io::Result<()> {
     Ok(())
 }
 
-/// A running guard. Dropping it kills its group.
-pub(crate) struct Guard {
+/// A running watchdog. Dropping it kills its group.
+pub(crate) struct Watchdog {
     process: Child,
     lines: ChildStdin,
     group: Pid,
@@ -70,7 +72,7 @@ pub(crate) struct Guard {
     deadline: Instant,
 }
 
-impl Guard {
+impl Watchdog {
     pub async fn start() -> io::Result<Self> {
         // Unlike the program's path, this still works once an upgrade has replaced the file.
         let program =
@@ -87,20 +89,21 @@ impl Guard {
         let (Some(group), Some(lines), Some(mut answers)) =
             (group, process.stdin.take(), process.stdout.take())
         else {
-            return Err(io::Error::other("the guard ended at once"));
+            return Err(io::Error::other("the watchdog ended at once"));
         };
         let now = Instant::now();
-        let mut guard = Self { process, lines, group, zero: now, error: Duration::MAX, deadline: now };
+        let mut watchdog = Self { process, lines, group, zero: now, error: Duration::MAX, deadline: now };
         for _ in 0..20 {
             let asked = Instant::now();
-            guard.lines.write_all(b"\n").await?;
+            watchdog.lines.write_all(b"\n").await?;
             tokio::time::timeout(START_TIME, answers.read_u8()).await??;
-            (guard.zero, guard.error) = (Instant::now(), asked.elapsed());
-            if guard.error < TOLERANCE {
+            watchdog.zero = Instant::now();
+            watchdog.error = asked.elapsed();
+            if watchdog.error < TOLERANCE {
                 break;
             }
         }
-        Ok(guard)
+        Ok(watchdog)
     }
 
     /// The process group for the command to join.
@@ -126,13 +129,13 @@ impl Guard {
         _ = self.process.wait().await;
     }
 
-    /// Signals the group. Its id is not reused while the guard or the command has not been waited for.
+    /// Signals the group. Its id is not reused while the watchdog or the command has not been waited for.
     pub fn signal(&self, signal: Signal) {
         _ = killpg(self.group, signal);
     }
 }
 
-impl Drop for Guard {
+impl Drop for Watchdog {
     fn drop(&mut self) {
         if self.process.id().is_some() {
             self.signal(Signal::SIGKILL);
