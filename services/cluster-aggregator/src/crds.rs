@@ -44,7 +44,8 @@ fn cluster() -> Value {
 }
 
 fn cluster_class() -> Value {
-    let (spec, status) = (json!({"availabilityGates": gates()}), json!({"conditions": conditions()}));
+    let spec = json!({"availabilityGates": gates()});
+    let status = json!({"conditions": conditions()});
     definition(["ClusterClass", "clusterclasses", "cc"], spec, status, json!([]))
 }
 

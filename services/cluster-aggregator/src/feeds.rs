@@ -1,7 +1,7 @@
 //! Gathers one Cluster's inputs from the caches, and turns the decision into intents.
 //!
-//! Only Clusters are keys. Everything else reaches a Cluster because its last pass read it, which covers
-//! creation, deletion and both sides of a relabelling, and keeps a pass to one Cluster's descendants.
+//! Only Clusters are keys. A change to any other object wakes the Clusters whose last pass read it, or read
+//! the index that it enters or leaves. So a relabelled Machine wakes both its old and its new Cluster.
 
 use std::sync::Arc;
 
@@ -59,7 +59,8 @@ impl Feeds {
     pub(crate) fn report_idleness(&self) -> impl Future<Output = ()> + use<> {
         let clusters = self.clusters.clone();
         async move {
-            let (mut changes, mut was_idle) = (clusters.changes(), false);
+            let mut changes = clusters.changes();
+            let mut was_idle = false;
             while changes.changed().await.is_ok() {
                 let is_idle = clusters.served().map_or(was_idle, |version| version.is_none());
                 if is_idle && !was_idle {
@@ -78,13 +79,12 @@ impl Feeds {
             return Ok(Plan::none());
         };
         let groups = |store| readable(cx.list(store, BY_CLUSTER, cx.key()));
-        let (deployments, pools, sets) =
-            (groups(&self.deployments)?, groups(&self.pools)?, groups(&self.sets)?);
+        let deployments = groups(&self.deployments)?;
+        let pools = groups(&self.pools)?;
+        let sets = groups(&self.sets)?;
         let machines = readable(cx.list(&self.machines, BY_CLUSTER, cx.key()))?;
         let class = match &cluster.class_ref {
-            Some(class) => {
-                readable(cx.get(&self.classes, &Key::new(&class.namespace, &class.name)))?.flatten()
-            }
+            Some(class) => readable(cx.get(&self.classes, class))?.flatten(),
             None => None,
         };
         let control_plane = match &cluster.control_plane_ref {

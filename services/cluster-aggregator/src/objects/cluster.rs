@@ -1,5 +1,6 @@
 //! Clusters and ClusterClasses.
 
+use kubebus_runtime::Key;
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -14,13 +15,6 @@ const UPSTREAM_FINALIZER: &str = "cluster.cluster.x-k8s.io";
 pub(crate) struct ControlPlaneRef {
     pub group: String,
     pub kind: String,
-    pub name: String,
-}
-
-/// Names a ClusterClass.
-#[derive(Clone, Debug, PartialEq)]
-pub(crate) struct ClassRef {
-    pub namespace: String,
     pub name: String,
 }
 
@@ -41,8 +35,8 @@ pub(crate) struct Cluster {
     pub has_upstream_finalizer: bool,
     pub has_infrastructure_ref: bool,
     pub control_plane_ref: Option<ControlPlaneRef>,
-    /// Present exactly when the Cluster has a topology.
-    pub class_ref: Option<ClassRef>,
+    /// Its ClusterClass. Present exactly when the Cluster has a topology.
+    pub class_ref: Option<Key>,
     pub gates: Option<Vec<Gate>>,
     /// `status.initialization.controlPlaneInitialized`.
     pub initialized: bool,
@@ -64,15 +58,14 @@ impl Cluster {
 
 impl From<Value> for Cluster {
     fn from(object: Value) -> Self {
-        let (metadata, spec, status) = (&object["metadata"], &object["spec"], &object["status"]);
+        let metadata = &object["metadata"];
+        let spec = &object["spec"];
+        let status = &object["status"];
         let counters = |block: &Value| Counters::read(&block["desiredReplicas"], block);
         let class_ref = spec["topology"].is_object().then(|| {
             let class = &spec["topology"]["classRef"];
             let namespace = text(&class["namespace"]).or_else(|| text(&metadata["namespace"]));
-            ClassRef {
-                namespace: namespace.unwrap_or_default(),
-                name: text(&class["name"]).unwrap_or_default(),
-            }
+            Key::new(&namespace.unwrap_or_default(), class["name"].as_str().unwrap_or_default())
         });
         Self {
             name: text(&metadata["name"]).unwrap_or_default(),

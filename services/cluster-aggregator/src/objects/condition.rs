@@ -33,7 +33,7 @@ pub(crate) enum Polarity {
     Negative,
 }
 
-/// What a condition says. Its type is the key that it is held under.
+/// What a condition says. Its type is the key that it is stored under.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Condition {
     pub status: Status,
@@ -71,7 +71,7 @@ impl Conditions {
     }
 
     pub(crate) fn get(&self, name: &str) -> Option<&Condition> {
-        self.0.iter().find(|(held, _)| *held == name).map(|(_, condition)| condition)
+        self.0.iter().find(|(kind, _)| *kind == name).map(|(_, condition)| condition)
     }
 
     pub(crate) fn is(&self, name: &str, status: Status) -> bool {

@@ -81,7 +81,7 @@ fn conditions(status: &Value) -> Result<Conditions, InvalidConditions> {
         list @ Value::Array(_) => ("status.v1beta2.conditions", list),
         _ => ("status.conditions", &status["conditions"]),
     };
-    // Upstream passes over an entry that is not an object.
+    // Upstream skips an entry that is not an object.
     let checked = items(list).filter(|entry| entry.is_object()).try_for_each(check);
     checked.map_err(|cause| InvalidConditions { path, cause })?;
     Ok(Conditions::read(list, &GROUP_CONDITIONS))

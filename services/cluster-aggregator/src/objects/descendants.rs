@@ -66,7 +66,8 @@ impl Machine {
 
 impl From<Value> for Machine {
     fn from(object: Value) -> Self {
-        let (metadata, status) = (&object["metadata"], &object["status"]);
+        let metadata = &object["metadata"];
+        let status = &object["status"];
         Self {
             name: text(&metadata["name"]).unwrap_or_default(),
             cluster: text(&metadata["labels"][CLUSTER_LABEL]),

@@ -1,7 +1,7 @@
 //! The parts of Cluster API's objects that a Cluster's status depends on.
 //!
 //! Decoding never fails: a field of the wrong type reads as absent. An object that could not be decoded would
-//! have no known Cluster, so it would hold up every Cluster and not just its own.
+//! have no known Cluster, so it would stall every Cluster and not just its own.
 
 mod cluster;
 mod condition;

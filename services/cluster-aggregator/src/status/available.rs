@@ -1,6 +1,6 @@
 //! `Available`, which sums up the Cluster's own conditions.
 
-use super::merge::Rank;
+use super::rank::Rank;
 use super::{Derived, Inputs, internal_error, message};
 use crate::objects::{Cluster, Condition, Gate, Polarity, Status};
 
@@ -22,7 +22,7 @@ pub(super) fn available(inputs: &Inputs, derived: &Derived) -> Option<Condition>
         return Some(internal_error());
     }
     let read = |name| {
-        let fresh = derived.iter().find(|(held, _)| *held == name).map(|(_, condition)| condition.clone());
+        let fresh = derived.iter().find(|(kind, _)| *kind == name).map(|(_, condition)| condition.clone());
         let condition = match fresh.or_else(|| cluster.condition(name)) {
             Some(condition) => condition,
             None if name == "TopologyReconciled" && !cluster.has_topology() => return None,

@@ -39,7 +39,7 @@ fn reported(inputs: &Inputs, kind: &str, object: &ControlPlane, contract: Contra
         };
         return Some(Condition { reason: reason.to_owned(), ..source.clone() });
     }
-    // Upstream would set the Cluster's flag in this very pass. The flag is not ours to write.
+    // Upstream first sets the Cluster's `controlPlaneInitialized`. We do not write it, so we work it out.
     Some(if inputs.cluster.initialized || (object.is_initialized(contract) && !object.terminating) {
         Condition::new(Status::True, "Available", "")
     } else {

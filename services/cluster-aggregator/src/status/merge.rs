@@ -1,44 +1,8 @@
 //! Merges one condition across objects.
 
-use jiff::Timestamp;
-
-use super::message;
+use super::message::{self, Source};
+use super::rank::Rank;
 use crate::objects::{Condition, Conditions, Polarity, Status};
-
-/// How a condition bears on the one made from it, worst first.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Rank {
-    Issue,
-    Unknown,
-    Fine,
-}
-
-impl Rank {
-    pub(super) fn of(status: Status, polarity: Polarity) -> Self {
-        match (status, polarity) {
-            (Status::Unknown, _) => Self::Unknown,
-            (Status::True, Polarity::Positive) | (Status::False, Polarity::Negative) => Self::Fine,
-            _ => Self::Issue,
-        }
-    }
-
-    pub(super) fn status(self, polarity: Polarity) -> Status {
-        match (self, polarity) {
-            (Self::Unknown, _) => Status::Unknown,
-            (Self::Fine, Polarity::Positive) | (Self::Issue, Polarity::Negative) => Status::True,
-            _ => Status::False,
-        }
-    }
-
-    /// `NotReady`, `ReadyUnknown` or `Ready`, for a condition named `Ready`.
-    pub(super) fn reason(self, name: &str, polarity: Polarity) -> String {
-        match self.status(polarity) {
-            Status::True => name.to_owned(),
-            Status::False => format!("Not{name}"),
-            Status::Unknown => format!("{name}Unknown"),
-        }
-    }
-}
 
 /// An object whose condition is merged.
 #[derive(Clone, Copy)]
@@ -47,16 +11,6 @@ pub(super) struct Reporter<'a> {
     pub name: &'a str,
     pub is_control_plane_machine: bool,
     pub conditions: &'a Conditions,
-}
-
-/// What one object says.
-pub(super) struct Source<'a> {
-    pub kind: &'a str,
-    pub name: &'a str,
-    pub is_control_plane_machine: bool,
-    pub rank: Rank,
-    pub message: &'a str,
-    pub since: Option<Timestamp>,
 }
 
 /// Merges the condition `name` of `reporters`. The worst decides. `None` if there are no reporters.

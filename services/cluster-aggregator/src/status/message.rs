@@ -2,11 +2,23 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use super::merge::{Rank, Source};
+use jiff::Timestamp;
+
+use super::rank::Rank;
 
 /// How many groups a message spells out, over all kinds.
 const GROUPS_SHOWN: usize = 3;
 const NAMES_SHOWN: usize = 3;
+
+/// What one object says.
+pub(super) struct Source<'a> {
+    pub kind: &'a str,
+    pub name: &'a str,
+    pub is_control_plane_machine: bool,
+    pub rank: Rank,
+    pub message: &'a str,
+    pub since: Option<Timestamp>,
+}
 
 /// The sources of one kind that say the same thing.
 struct Group<'a> {

@@ -10,6 +10,7 @@ mod counters;
 mod merge;
 mod message;
 mod patch;
+mod rank;
 mod rollups;
 #[cfg(test)]
 mod tests;

@@ -3,11 +3,10 @@
 //! Server-side apply would not do: it cannot clear a counter that another manager has written too. A merge
 //! patch replaces the whole condition list, so it is only safe under a resourceVersion precondition.
 
-use jiff::Timestamp;
 use serde_json::{Map, Value, json};
 
 use super::{Derived, Inputs};
-use crate::objects::{Condition, Counters};
+use crate::objects::{Condition, Counters, time::GO_ZERO};
 
 /// The limits of the Cluster's schema.
 const MAX_CONDITIONS: usize = 32;
@@ -75,7 +74,9 @@ pub(super) fn build(
     mut derived: Derived,
 ) -> (Option<Patch>, Vec<&'static str>) {
     let cluster = inputs.cluster;
-    let (mut status, mut changed, mut crowded_out) = (Map::new(), Vec::new(), Vec::new());
+    let mut status = Map::new();
+    let mut changed = Vec::new();
+    let mut crowded_out = Vec::new();
     for (name, new, old) in
         [("controlPlane", control_plane, &cluster.control_plane), ("workers", workers, &cluster.workers)]
     {
@@ -85,7 +86,8 @@ pub(super) fn build(
         }
         status.insert(name.to_owned(), block(&new));
     }
-    let (mut list, changed_blocks) = (cluster.conditions.clone(), changed.len());
+    let mut list = cluster.conditions.clone();
+    let changed_blocks = changed.len();
     derived.sort_by_key(|(name, _)| place(name));
     for (name, condition) in derived {
         let is_full = list.len() >= MAX_CONDITIONS;
@@ -145,7 +147,7 @@ fn entry(name: &str, new: &Condition, old: Option<&Value>, inputs: &Inputs) -> V
     let kept =
         old.filter(|old| old["status"] == new.status.as_str()).and_then(|old| old.get("lastTransitionTime"));
     // An offset can carry a time out of the years that RFC 3339 can write in UTC.
-    let copied = new.since.filter(|since| *since >= Timestamp::constant(-62_135_596_800, 0));
+    let copied = new.since.filter(|since| *since >= GO_ZERO);
     let moved = || copied.unwrap_or(inputs.now).strftime("%Y-%m-%dT%H:%M:%SZ").to_string().into();
     json!({
         "type": name,

@@ -99,7 +99,7 @@ fn remediating(all: &Descendants) -> Condition {
     Condition::new(Status::False, "NotRemediating", message)
 }
 
-/// The pools that report `name`. Few do, so a silent one is no source. Upstream listens to none.
+/// The MachinePools that report `name`. Most do not, so those are left out. Upstream leaves out all of them.
 fn pools<'a>(name: &'a str, inputs: &'a Inputs, all: &'a Descendants) -> impl Iterator<Item = Reporter<'a>> {
     groups("MachinePool", &all.pools)
         .filter(move |pool| !inputs.beside_upstream && pool.conditions.get(name).is_some())

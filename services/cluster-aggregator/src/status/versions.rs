@@ -62,7 +62,8 @@ fn build_precedes(a: &(Option<Version>, VersionCount), b: &(Option<Version>, Ver
 fn compare_builds(a: &str, b: &str) -> Option<Ordering> {
     let number =
         |part: &str| part.bytes().all(|byte| byte.is_ascii_digit()).then(|| part.parse().unwrap_or(u64::MAX));
-    let (a, b) = (a.split_terminator('.'), b.split_terminator('.'));
+    let a = a.split_terminator('.');
+    let b = b.split_terminator('.');
     for (a, b) in a.clone().zip(b.clone()) {
         let order = match (number(a), number(b)) {
             (Some(a), Some(b)) => a.cmp(&b),

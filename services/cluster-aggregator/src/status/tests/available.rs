@@ -112,7 +112,7 @@ fn a_missing_class_holds_up_available_and_nothing_else() {
 
 #[test]
 fn a_class_is_looked_for_in_the_clusters_namespace_unless_another_is_named() {
-    let namespace = |world: World| Cluster::from(world.cluster).class_ref.unwrap().namespace;
+    let namespace = |world: World| Cluster::from(world.cluster).class_ref.unwrap().namespace().to_owned();
     let world = World::new([]).with_topology();
     assert_eq!(namespace(world.clone()), "n");
     assert_eq!(

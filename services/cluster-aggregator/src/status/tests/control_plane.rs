@@ -132,6 +132,7 @@ fn the_v1beta2_list_wins_if_it_exists() {
 
 #[test]
 fn one_bad_entry_makes_the_list_invalid() {
+    let bad_month = crate::objects::time::parse("2025-13-01T00:00:00Z").unwrap_err();
     for (entry, cause) in [
         (json!({"status": "True"}), "type must be set for all conditions"),
         (json!({"type": "X"}), "status must be set for the X condition"),
@@ -141,8 +142,7 @@ fn one_bad_entry_makes_the_list_invalid() {
         ),
         (
             json!({"type": "X", "status": "True", "lastTransitionTime": "2025-13-01T00:00:00Z"}),
-            "failed to unmarshal lastTransitionTime value: 2025-13-01T00:00:00Z: \
-             parsing time \"2025-13-01T00:00:00Z\": month out of range",
+            &format!("failed to unmarshal lastTransitionTime value: 2025-13-01T00:00:00Z: {bad_month}"),
         ),
     ] {
         let world = with_plane(plane().reporting([condition("Available", "True", ""), entry]));
