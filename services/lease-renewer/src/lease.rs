@@ -19,7 +19,7 @@ pub(crate) fn target(node: &str) -> Target {
 #[derive(Debug, PartialEq)]
 pub(crate) enum Step {
     /// It is ours, and was renewed in this interval.
-    Held,
+    Current,
     Renew(Intent),
     /// It must be created, taken over, or given to the node's current uid.
     Acquire(Intent),
@@ -29,11 +29,12 @@ pub(crate) enum Step {
     Kubelet,
 }
 
-pub(crate) struct Terms {
+/// When Leases are renewed, which follows from their duration.
+pub(crate) struct Schedule {
     pub duration_seconds: u32,
 }
 
-impl Terms {
+impl Schedule {
     pub fn interval(&self) -> Duration {
         Duration::from_secs(self.duration_seconds.into()) / 4
     }
@@ -42,7 +43,8 @@ impl Terms {
     /// shifted by a hash of its name, which spreads renewals and lets any replica keep the rhythm.
     fn position(&self, node: &str, time: Timestamp) -> (i64, Duration) {
         let shift = Sha256::digest(node).iter().take(6).fold(0, |shift, byte| shift << 8 | i64::from(*byte));
-        let (micros, interval) = (time.as_microsecond() + shift, i64::from(self.duration_seconds) * 250_000);
+        let micros = time.as_microsecond() + shift;
+        let interval = i64::from(self.duration_seconds) * 250_000;
         (micros.div_euclid(interval), Duration::from_micros(micros.rem_euclid(interval).unsigned_abs()))
     }
 
@@ -62,17 +64,16 @@ impl Terms {
         let Some(lease) = lease.filter(|lease| lease["metadata"].is_object()) else {
             let Target { api_version, kind, namespace, name } = target(&node.name);
             let empty = json!({"apiVersion": api_version, "kind": kind, "metadata": {"namespace": namespace, "name": name}});
-            return Step::Acquire(
-                Intent::create(self.renewed(node, empty, now))
-                    .within(CALL_TIME)
-                    .because("the node has no Lease"),
-            );
+            let create = Intent::create(self.renewed(node, empty, now)).within(CALL_TIME);
+            return Step::Acquire(create.because("the node has no Lease"));
         };
-        let (spec, text) = (&lease["spec"], |value: &Value| value.as_str().unwrap_or_default().to_owned());
-        let (holder, renewed) = (text(&spec["holderIdentity"]), renew_time(lease));
+        let spec = &lease["spec"];
+        let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
+        let holder = text(&spec["holderIdentity"]);
+        let renewed = renew_time(lease);
         let replace = |body| {
-            let (uid, version) =
-                (text(&lease["metadata"]["uid"]), text(&lease["metadata"]["resourceVersion"]));
+            let uid = text(&lease["metadata"]["uid"]);
+            let version = text(&lease["metadata"]["resourceVersion"]);
             Intent::new(Verb::Replace, target(&node.name), body).against(&uid, &version).within(CALL_TIME)
         };
         if holder == node.name {
@@ -96,7 +97,7 @@ impl Terms {
         } else if renewed
             .is_some_and(|renewed| self.position(&node.name, renewed).0 == self.position(&node.name, now).0)
         {
-            Step::Held
+            Step::Current
         } else {
             Step::Renew(replace(next).heartbeat())
         }
@@ -113,11 +114,8 @@ impl Terms {
             format!("{:.6}", after_last.map_or(now, |earliest| earliest.max(now))).into();
         lease["spec"]["holderIdentity"] = HOLDER.into();
         lease["spec"]["leaseDurationSeconds"] = self.duration_seconds.into();
-        let others = lease["metadata"]["ownerReferences"]
-            .as_array()
-            .into_iter()
-            .flatten()
-            .filter(|owner| owner["kind"] != "Node");
+        let owners = lease["metadata"]["ownerReferences"].as_array().into_iter().flatten();
+        let others = owners.filter(|owner| owner["kind"] != "Node");
         lease["metadata"]["ownerReferences"] = others.cloned().chain([json!(node)]).collect();
         // This turns off field tracking, which is a quarter of the API server's work for a renewal.
         lease["metadata"]["managedFields"] = json!([{}]);
@@ -135,7 +133,7 @@ mod tests {
 
     use super::*;
 
-    const TERMS: Terms = Terms { duration_seconds: 40 };
+    const SCHEDULE: Schedule = Schedule { duration_seconds: 40 };
     const SECOND: Duration = Duration::from_secs(1);
 
     fn node(uid: &str) -> Owner {
@@ -160,12 +158,14 @@ mod tests {
     }
 
     fn decide(lease: &Value, unchanged_for: u32) -> Step {
-        TERMS.decide(&node("u"), Some(lease), unchanged_for * SECOND, at(0))
+        SCHEDULE.decide(&node("u"), Some(lease), unchanged_for * SECOND, at(0))
     }
 
     #[test]
     fn a_new_lease_is_owned_by_its_node_and_has_six_fraction_digits() {
-        let Step::Acquire(intent) = TERMS.decide(&node("u"), None, Duration::ZERO, at(0)) else { panic!() };
+        let Step::Acquire(intent) = SCHEDULE.decide(&node("u"), None, Duration::ZERO, at(0)) else {
+            panic!()
+        };
         assert_eq!((intent.verb, intent.target), (Verb::Create, target("n")));
         let spec = json!({"holderIdentity": HOLDER, "leaseDurationSeconds": 40, "renewTime": "2027-01-15T08:00:00.000000Z"});
         assert_eq!(intent.body["spec"], spec);
@@ -215,7 +215,7 @@ mod tests {
     #[test]
     fn an_owner_with_an_old_uid_is_corrected_at_once() {
         let Step::Acquire(intent) =
-            TERMS.decide(&node("new"), Some(&lease(HOLDER, at(0))), Duration::ZERO, at(0))
+            SCHEDULE.decide(&node("new"), Some(&lease(HOLDER, at(0))), Duration::ZERO, at(0))
         else {
             panic!()
         };
@@ -227,7 +227,7 @@ mod tests {
         let mut each_second = [0; 10];
         for number in 0..1000 {
             each_second
-                [TERMS.until_next_renewal(&format!("node-{number}"), at(0)).as_secs() as usize % 10] += 1;
+                [SCHEDULE.until_next_renewal(&format!("node-{number}"), at(0)).as_secs() as usize % 10] += 1;
         }
         assert!(each_second.iter().all(|count| (70..130).contains(count)), "{each_second:?}");
     }
@@ -237,12 +237,15 @@ mod tests {
 
         #[test]
         fn extra_passes_add_no_renewal(wakes in prop::collection::vec(1..20_000u64, 1..40)) {
-            let mut now = at(0) + TERMS.until_next_renewal("n", at(0));
-            let (start, mut lease, mut renewals) = (now, lease(HOLDER, now), 0);
+            let mut now = at(0) + SCHEDULE.until_next_renewal("n", at(0));
+            let start = now;
+            let mut lease = lease(HOLDER, now);
+            let mut renewals = 0;
             for wake in wakes {
-                now += Duration::from_millis(wake).min(TERMS.until_next_renewal("n", now));
-                if let Step::Renew(intent) = TERMS.decide(&node("u"), Some(&lease), Duration::ZERO, now) {
-                    (lease, renewals) = (intent.body, renewals + 1);
+                now += Duration::from_millis(wake).min(SCHEDULE.until_next_renewal("n", now));
+                if let Step::Renew(intent) = SCHEDULE.decide(&node("u"), Some(&lease), Duration::ZERO, now) {
+                    lease = intent.body;
+                    renewals = renewals + 1;
                 }
             }
             prop_assert_eq!(renewals, now.duration_since(start).as_secs() / 10);

@@ -16,7 +16,7 @@ use serde_json::Value;
 use tokio::{sync::Semaphore, time::Instant};
 
 use crate::{
-    lease::{Step, Terms},
+    lease::{Schedule, Step},
     status::Node,
 };
 
@@ -51,11 +51,10 @@ pub async fn run(host: Host, options: Options, selection: NodeSelection) -> Resu
     let chosen = selection.clone();
     let nodes =
         worker.feed(selection.feed()).keys(move |node| selects(&chosen, node).then(|| node.key())).build();
-    let terms = Terms { duration_seconds: options.node_lease_duration_seconds };
+    let schedule = Schedule { duration_seconds: options.node_lease_duration_seconds };
     let other_writes = Semaphore::new((usize::from(options.node_lease_parallelism) * 3).div_ceil(4));
-    worker
-        .run_with(host, Renewer { nodes: nodes.last_known(), selection, terms, options, other_writes })
-        .await
+    let renewer = Renewer { nodes: nodes.last_known(), selection, schedule, options, other_writes };
+    worker.run_with(host, renewer).await
 }
 
 fn selects(selection: &NodeSelection, node: &Object<Node>) -> bool {
@@ -65,9 +64,9 @@ fn selects(selection: &NodeSelection, node: &Object<Node>) -> bool {
 struct Renewer {
     nodes: Store<Node>,
     selection: NodeSelection,
-    terms: Terms,
+    schedule: Schedule,
     options: Options,
-    /// Keeps a quarter of the passes free of other writes, so that if those hang, renewals go on.
+    /// Lets at most three quarters of the passes write anything but a Lease. If those hang, renewals go on.
     other_writes: Semaphore,
 }
 
@@ -119,7 +118,7 @@ impl Renewer {
                 Err(refusal) => tracing::warn!(node = %cx.key(), "cannot write: {refusal}"),
             },
         }
-        let renewal = self.terms.until_next_renewal(cx.key().name(), cx.now()).saturating_sub(elapsed(cx));
+        let renewal = self.schedule.until_next_renewal(cx.key().name(), cx.now()).saturating_sub(elapsed(cx));
         Plan::none().again_in(renewal.min(retry))
     }
 }
@@ -128,7 +127,7 @@ impl Reconcile for Renewer {
     type Memory = Memory;
 
     fn max_backoff(&self) -> Duration {
-        self.terms.interval() / 4
+        self.schedule.interval() / 4
     }
 
     async fn reconcile(&self, cx: &Context, memory: &mut Memory) -> Result<Plan, Halt> {
@@ -152,31 +151,27 @@ impl Reconcile for Renewer {
                 if node.is_machine() {
                     return Step::Kubelet;
                 }
-                self.terms.decide(&node.as_owner(), lease.as_ref(), unchanged_for, jiff::Timestamp::now())
+                self.schedule.decide(&node.as_owner(), lease.as_ref(), unchanged_for, jiff::Timestamp::now())
             };
             let mut step = decide(&node);
             if matches!(step, Step::Acquire(_)) && !std::mem::replace(&mut node_confirmed, true) {
                 // The cache may be stalled, and a Lease must never be made for a node that is gone.
-                let fresh = read(cx, node.target())
-                    .await?
-                    .as_ref()
-                    .map(Object::from_json)
-                    .transpose()
-                    .map_err(Halt::failed)?;
+                let fresh = read(cx, node.target()).await?;
+                let fresh = fresh.as_ref().map(Object::from_json).transpose().map_err(Halt::failed)?;
                 let Some(fresh) = fresh.filter(|node| selects(&self.selection, node)) else {
-                    return Ok(Plan::none().again_in(self.terms.interval()));
+                    return Ok(Plan::none().again_in(self.schedule.interval()));
                 };
                 node = fresh.into();
                 step = decide(&node);
             }
-            let mut written = match step {
-                Step::Held => lease,
+            let written = match step {
+                Step::Current => lease,
                 Step::Renew(intent) | Step::Acquire(intent) => {
                     let mut body = intent.body.clone();
                     match cx.send(intent).await {
                         Ok(done) => {
-                            (body["metadata"]["uid"], body["metadata"]["resourceVersion"]) =
-                                (done.uid.into(), done.resource_version.into());
+                            body["metadata"]["uid"] = done.uid.into();
+                            body["metadata"]["resourceVersion"] = done.resource_version.into();
                             Some(body)
                         }
                         Err(refusal) if matches!(refusal.code, Code::Conflict | Code::AlreadyExists) => {
@@ -195,7 +190,7 @@ impl Reconcile for Renewer {
                     return Ok(self.finish(cx, Some(node.warning("LeaseHeldByKubelet", message))).await);
                 }
             };
-            *memory = Memory { own: written.take().map(|lease| lease.to_string()), unchanged: None };
+            *memory = Memory { own: written.map(|lease| lease.to_string()), unchanged: None };
             return Ok(self.finish(cx, self.status_write(&node, cx)).await);
         }
         Err(Halt::failed("the Lease keeps changing"))

@@ -1,9 +1,7 @@
 //! The status that makes a simulated node Ready and schedulable.
 
-use std::collections::BTreeMap;
-
 use jiff::Timestamp;
-use kubebus_runtime::{Intent, NodeSelection, Object};
+use kubebus_runtime::{Intent, Metadata, NodeSelection, Object};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
@@ -24,13 +22,6 @@ const NODE_INFO: [(&str, &str); 3] =
 pub(crate) struct Node {
     pub metadata: Metadata,
     status: Status,
-}
-
-#[derive(Debug, Default, PartialEq, Deserialize)]
-#[serde(default)]
-pub(crate) struct Metadata {
-    pub labels: BTreeMap<String, String>,
-    pub annotations: BTreeMap<String, String>,
 }
 
 /// Heartbeat times are left out, so that a real kubelet's updates run no key.
@@ -84,9 +75,10 @@ impl Resources {
 }
 
 /// The write that a node needs, if any. It holds only what must change, so a condition's
-/// `lastTransitionTime` moves only with its status. A pressure that someone set to True is theirs to keep.
+/// `lastTransitionTime` moves only with its status. A pressure that someone set to True is left so.
 pub(crate) fn repair(node: &Object<Node>, now: Timestamp) -> Option<Intent> {
-    let (status, now) = (&node.status, format!("{now:.0}"));
+    let status = &node.status;
+    let now = format!("{now:.0}");
     let conditions = CONDITIONS.into_iter().filter_map(|(kind, healthy, reason)| {
         let current = status.conditions.iter().find(|condition| condition.r#type == kind).map(|condition| &*condition.status);
         (current != Some(healthy) && current != Some("True")).then(|| {
@@ -100,24 +92,14 @@ pub(crate) fn repair(node: &Object<Node>, now: Timestamp) -> Option<Intent> {
             .map(|((name, default), (_, other))| (name, other.unwrap_or(default)))
             .collect()
     };
-    let info = [
-        &status.node_info.architecture,
-        &status.node_info.operating_system,
-        &status.node_info.kubelet_version,
-    ];
+    let NodeInfo { architecture, operating_system, kubelet_version, .. } = &status.node_info;
+    let info = NODE_INFO.into_iter().zip([architecture, operating_system, kubelet_version]);
+    let lacking_info = info.filter(|(_, given)| given.is_empty()).map(|(default, _)| default);
     let parts: [(_, Value); 4] = [
         ("conditions", conditions.collect()),
         ("capacity", lacking(&status.capacity, &status.allocatable)),
         ("allocatable", lacking(&status.allocatable, &status.capacity)),
-        (
-            "nodeInfo",
-            NODE_INFO
-                .into_iter()
-                .zip(info)
-                .filter(|(_, given)| given.is_empty())
-                .map(|(default, _)| default)
-                .collect(),
-        ),
+        ("nodeInfo", lacking_info.collect()),
     ];
     let needed = parts.into_iter().filter(|(_, part)| *part != json!([]) && *part != json!({}));
     let mut patch: Map<_, _> = needed.map(|(name, part)| (name.into(), part)).collect();
@@ -125,11 +107,8 @@ pub(crate) fn repair(node: &Object<Node>, now: Timestamp) -> Option<Intent> {
         return None;
     }
     patch.insert("phase".into(), "Running".into());
-    Some(
-        node.patch_status(json!({"status": patch}))
-            .strategic()
-            .because("a simulated node is Ready while its Lease is held"),
-    )
+    let write = node.patch_status(json!({"status": patch})).strategic();
+    Some(write.because("a simulated node is Ready while its Lease is held"))
 }
 
 #[cfg(test)]

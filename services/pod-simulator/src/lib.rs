@@ -37,7 +37,8 @@ fn reconcile(
     let Some(pod) = cx.get(pods, cx.key())? else { return Ok(Plan::none()) };
     let Some(step) = pod.next_step() else { return Ok(Plan::none()) };
 
-    // Every deletion passes through this state, so the cache has usually just not caught up.
+    // A pod with no grace left was either removed a moment ago, or its deletion was cut off. A get tells
+    // which, and spares a second delete in the usual case.
     if step == Step::FinishRemoval && cx.fresh::<Pod>(pod.target())?.is_none_or(|fresh| fresh.uid != pod.uid)
     {
         return Ok(Plan::none());

@@ -86,7 +86,7 @@ impl Pod {
         let of_job = |owner: &Owner| owner.kind == "Job" && owner.api_version.starts_with("batch/");
         match (self.metadata.deletion_grace_period_seconds, self.status.phase.as_str()) {
             _ if self.spec.node_name.is_empty() => None,
-            // Only finalizers are holding it, and those are for their owners to remove.
+            // Only finalizers keep it, and those are for their owners to remove.
             (Some(0), _) if !self.metadata.finalizers.is_empty() => None,
             (Some(0), _) => Some(Step::FinishRemoval),
             (Some(_), _) => Some(Step::Remove),
@@ -135,11 +135,8 @@ impl Pod {
             json!({"name": container.name, "image": container.image, "ready": running, "started": runs, "state": state})
         };
         let main = self.spec.containers.iter().map(|container| status(container, running));
-        let init = self
-            .spec
-            .init_containers
-            .iter()
-            .map(|init| status(init, running && init.restart_policy == "Always"));
+        let is_sidecar = |init: &Container| init.restart_policy == "Always";
+        let init = self.spec.init_containers.iter().map(|init| status(init, running && is_sidecar(init)));
         json!({"containerStatuses": main.collect::<Value>(), "initContainerStatuses": init.collect::<Value>()})
     }
 }
