@@ -7,7 +7,7 @@ use std::{collections::BTreeMap, time::Duration};
 
 use kubebus_runtime::{
     Survey,
-    bus::{Bus, Error},
+    bus::{Bus, Error, duration_within},
     protocol::codec,
 };
 use serde::{Deserialize, Serialize};
@@ -33,7 +33,7 @@ pub struct Options {
     #[arg(long, env = "KUBEBUS_NODE", value_parser = crate::node_name, value_name = "NAME")]
     pub node: Option<String>,
     /// How long to wait for work in flight before saying "cannot tell"
-    #[arg(long, env = "KUBEBUS_CHECK_TIMEOUT", default_value = "10s", value_parser = humantime::parse_duration, value_name = "DURATION")]
+    #[arg(long, env = "KUBEBUS_CHECK_TIMEOUT", default_value = "10s", value_parser = duration_within(..), value_name = "DURATION")]
     pub timeout: Duration,
 }
 

@@ -1,4 +1,7 @@
 //! The path of a field, written as in the API server's messages.
+//!
+//! `FieldPath`'s builders would quote a key such as `a.io/b`. Findings do not, and their paths must match those
+//! in the API server's warnings.
 
 use std::fmt;
 
@@ -20,6 +23,15 @@ impl<'a> Path<'a> {
 
     pub fn item(&'a self, at: usize) -> Self {
         Self::Item(self, at)
+    }
+
+    /// The name of the field that this is, or is an item of.
+    pub fn last_field(&self) -> &str {
+        match self {
+            Self::Root => "",
+            Self::Field(_, name) => name,
+            Self::Item(list, _) => list.last_field(),
+        }
     }
 }
 

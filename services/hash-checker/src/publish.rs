@@ -9,7 +9,7 @@ use std::{
 
 use kubebus_runtime::{
     Host, Selector,
-    bus::{Backoff, Error, Role},
+    bus::{Backoff, Error, Role, duration_within},
     telemetry::Check,
 };
 use notify::{
@@ -52,7 +52,7 @@ pub struct Options {
     #[arg(long, env = "KUBEBUS_NODE_SELECTOR", group = "scope", value_parser = selector, value_name = "SELECTOR")]
     pub node_selector: Option<Selector>,
     /// How often to read the directory when no file event comes
-    #[arg(long, env = "KUBEBUS_SCAN_INTERVAL", default_value = "20s", value_parser = interval, value_name = "DURATION")]
+    #[arg(long, env = "KUBEBUS_SCAN_INTERVAL", default_value = "20s", value_parser = duration_within("100ms"..="1h"), value_name = "DURATION")]
     pub scan_interval: Duration,
 }
 
@@ -63,12 +63,6 @@ fn selector(text: &str) -> Result<Selector, String> {
     } else {
         Ok(selector)
     }
-}
-
-fn interval(text: &str) -> Result<Duration, String> {
-    let interval = humantime::parse_duration(text).map_err(|error| format!("{error}; write it as 20s"))?;
-    let allowed = Duration::from_millis(100)..=Duration::from_secs(3600);
-    if allowed.contains(&interval) { Ok(interval) } else { Err("it must be between 100ms and 1h".into()) }
 }
 
 /// The latest reading, if there has been one.
@@ -166,6 +160,7 @@ async fn read(
     let mut reading = tokio::task::spawn_blocking(move || directory.lock().read(occasion, Instant::now()));
     loop {
         match timeout(READ_TIME, &mut reading).await {
+            // A panic in the reading makes the directory unreadable, so nothing is concluded from it.
             Ok(ended) => return ended.map_err(|error| error.to_string())?,
             Err(_) => announce(path, Err(format!("reading it takes more than {READ_TIME:?}")), readings),
         }

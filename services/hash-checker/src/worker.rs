@@ -9,6 +9,7 @@ use std::{
 use kubebus_runtime::{
     Code, Context, Error, Feed, Halt, Handle, Host, Intent, Key, Metadata, NodeSelection, Object, Plan,
     Reconcile, Refusal, Store, Worker,
+    bus::{self, Bucket, duration_within},
     metrics::{self, Counter, KeyValue},
 };
 use serde::Deserialize;
@@ -19,7 +20,7 @@ use crate::{
     check::{self, Page, Question},
     decide::{Action, Admitted, CachedMirror, Call, Decision, Memory, Purpose, Settings, View, decide},
     mirror::Pod,
-    published::{Scope, follow::Follower},
+    published::{IDENTITY, Scope, follow::Follower},
     reports::{Posted, Report, Reports},
 };
 
@@ -42,13 +43,8 @@ pub struct Options {
     #[arg(long, env = "KUBEBUS_NO_DRY_RUN")]
     pub no_dry_run: bool,
     /// How long a finding must last, beyond the pod's grace period, to become an Event and a metric
-    #[arg(long, env = "KUBEBUS_SETTLE_TIME", default_value = "2m", value_parser = settle_time, value_name = "DURATION")]
+    #[arg(long, env = "KUBEBUS_SETTLE_TIME", default_value = "2m", value_parser = duration_within(..="24h"), value_name = "DURATION")]
     pub settle_time: Duration,
-}
-
-fn settle_time(text: &str) -> Result<Duration, String> {
-    let time = humantime::parse_duration(text).map_err(|error| format!("{error}; write it as 90s or 2m"))?;
-    if time <= Duration::from_secs(86_400) { Ok(time) } else { Err("it must be at most 24h".into()) }
 }
 
 #[derive(Deserialize, PartialEq)]
@@ -91,9 +87,10 @@ pub async fn run(host: Host, options: Options, simulated: NodeSelection) -> Resu
         reports: Reports::new(),
         handle: worker.handle(),
     });
+    let publishers = IDENTITY.parse().map_err(|error| bus::Error::Config(format!("{error}")))?;
     let follow = async {
-        let bus = checker.handle.bus().await;
-        checker.manifests.run(&bus, |scope, remains| checker.wake(scope, remains)).await
+        let bucket = Bucket::of(&checker.handle.bus().await, &publishers);
+        checker.manifests.run(bucket, |scope, remains| checker.wake(scope, remains)).await
     };
     tokio::select! {
         ended = worker.run_with(host, Driver(checker.clone())) => ended,
@@ -105,8 +102,8 @@ pub async fn run(host: Host, options: Options, simulated: NodeSelection) -> Resu
 impl Checker {
     fn wake(&self, scope: &Scope, remains: bool) {
         match scope {
-            Scope::Node(node) if remains => self.handle.hold(node.as_str().into()),
-            Scope::Node(node) => self.handle.release(node.as_str().into()),
+            Scope::Node(node) if remains => self.handle.add_key(node.as_str().into()),
+            Scope::Node(node) => self.handle.remove_key(node.as_str().into()),
             // Nodes that are not loaded yet run when they are.
             Scope::Selector(_) => {
                 self.nodes.last_known().all().iter().flatten().for_each(|node| self.handle.wake(node.key()))

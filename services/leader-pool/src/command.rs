@@ -9,7 +9,7 @@ use std::{
 };
 
 use futures::future::select_all;
-use kubebus_runtime::{Leadership, Pool};
+use kubebus_runtime::election::{Leadership, Pool};
 use nix::{
     sys::signal::Signal::{self, *},
     unistd::{AccessFlags, access},

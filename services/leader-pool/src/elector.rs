@@ -5,7 +5,7 @@ use std::{convert::Infallible, sync::LazyLock, time::Duration};
 use jiff::Timestamp;
 use kubebus_runtime::{
     Code, Done, Intent, Key, Object, Refusal, Writer,
-    bus::{Bucket, Error},
+    bus::{Bucket, Error, delay_after},
     metrics::{self, Counter, KeyValue},
     protocol::{
         member::{MEMBER_PREFIX, MemberEntry},
@@ -23,6 +23,7 @@ use crate::{
 const POLL: Duration = Duration::from_secs(2);
 /// After this many transient failures in a row, the candidates are told.
 const LASTING: u32 = 5;
+const FIRST_RETRY: Duration = Duration::from_millis(20);
 
 static CALLS: LazyLock<Counter<u64>> = LazyLock::new(|| {
     metrics::counter("kubebus.pool.lease.calls", "Calls about a pool's Lease, by action and outcome")
@@ -233,9 +234,8 @@ impl Elector {
         if self.failures.is_power_of_two() {
             tracing::warn!(attempt = self.failures, "{problem}");
         }
-        // `Backoff` does not fit: the ceiling changes with each failure, and the elector must not sleep.
         let ceiling = if transient { self.call_time() / 3 } else { Duration::from_secs(5) };
-        let wait = Duration::from_millis(10 << self.failures.min(10)).min(ceiling).max(refusal.retry_after());
+        let wait = delay_after(self.failures, FIRST_RETRY, ceiling, 0.0).max(refusal.retry_after());
         let lasting = !transient || self.failures >= LASTING;
         self.election.failed(lasting.then_some(problem), Instant::now() + wait);
     }

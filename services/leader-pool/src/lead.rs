@@ -4,8 +4,8 @@ use std::{ffi::OsString, path::PathBuf, time::Duration};
 
 use futures::future::OptionFuture;
 use kubebus_runtime::{
-    Candidate, Pool,
-    bus::{self, Bus, Role},
+    bus::{self, Bus, Role, duration_within},
+    election::{Candidate, Pool},
     telemetry::Health,
 };
 
@@ -60,7 +60,7 @@ pub struct Options {
     #[command(flatten)]
     pool: PoolOptions,
     /// How long a silent leader keeps the pool, from 500ms to 5m [default: 2500ms; 15s with a command]
-    #[arg(long, env = "KUBEBUS_TIMEOUT", value_parser = timeout, value_name = "DURATION")]
+    #[arg(long, env = "KUBEBUS_TIMEOUT", value_parser = duration_within("500ms"..="5m"), value_name = "DURATION")]
     timeout: Option<Duration>,
     /// Keep this folder's manifests applied while leading
     #[arg(long, env = "KUBEBUS_APPLY", value_name = "DIR")]
@@ -68,13 +68,6 @@ pub struct Options {
     /// Run this while leading
     #[arg(last = true, value_name = "CMD")]
     command: Vec<OsString>,
-}
-
-fn timeout(text: &str) -> Result<Duration, String> {
-    let timeout =
-        humantime::parse_duration(text).map_err(|error| format!("{error}; write it as 2500ms or 15s"))?;
-    let allowed = Duration::from_millis(500)..=Duration::from_secs(300);
-    if allowed.contains(&timeout) { Ok(timeout) } else { Err("it must be between 500ms and 5m".into()) }
 }
 
 /// Stands until the command exits or a signal ends it, and gives the status to exit with. It catches the

@@ -23,7 +23,8 @@ pub use service::{Options, run};
 pub use watchdog as guard;
 
 use kubebus_runtime::{
-    bus,
+    Target, bus,
+    election::Pool,
     protocol::{feed::Invalid, pool::InvalidPool},
 };
 
@@ -68,7 +69,7 @@ pub enum Error {
 
 /// For fuzzing: the objects that a file in a pool's folder names.
 #[doc(hidden)]
-pub fn read_targets(bytes: &[u8], pool: &kubebus_runtime::Pool) -> Option<Vec<kubebus_runtime::Target>> {
+pub fn read_targets(bytes: &[u8], pool: &Pool) -> Option<Vec<Target>> {
     let manifests = apply::manifest::parse("file", bytes, pool).ok()?;
     Some(manifests.into_iter().map(|manifest| manifest.target).collect())
 }

@@ -5,9 +5,9 @@
 use std::time::Duration;
 
 use kubebus_runtime::{
-    Candidate, Pool, Target,
+    Target,
     bus::{self, Bus},
-    pools,
+    election::{Candidate, Pool, pools},
     telemetry::Health,
 };
 use tokio::time::Instant;

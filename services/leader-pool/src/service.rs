@@ -9,11 +9,10 @@ use std::{
 
 use futures::future::select_all;
 use kubebus_runtime::{
-    Followed, Host, Key, Writer,
-    bus::{self, Backoff, Bucket, Bus, Member, Role, Roster, View},
+    Host, Key, StandaloneStore, Writer,
+    bus::{Bucket, Bus, Member, Mirror, Record, Role, Roster, Task, Update, View},
     metrics::{self, Gauge},
     protocol::{
-        codec,
         member::MemberState,
         names::Name,
         pool::{Candidacy, LeaseEntry, SECTION, SERVICE, lease_key},
@@ -21,7 +20,6 @@ use kubebus_runtime::{
     telemetry::Check,
 };
 use tokio::{sync::watch, time::Instant};
-use tokio_util::task::AbortOnDropHandle;
 
 use crate::{
     Error, VERSION,
@@ -64,7 +62,7 @@ pub async fn run(host: Host, options: Options) -> Result<(), Error> {
     let Some(bus) = host.connect(SERVICE, Role::Worker).await? else { return Ok(()) };
     let bucket = Bucket::section(&bus, SERVICE, SECTION)?;
     let namespace = options.pool_namespace.to_string();
-    let leases = Followed::start(&bus, lease::feed(&namespace))?;
+    let leases = StandaloneStore::start(&bus, lease::feed(&namespace))?;
     let member = Member::join(&bus, host.member, VERSION, false, &host.health);
     let rosters = [Roster::follow(bucket.clone()), Roster::follow(member.bucket().clone())];
     let (publish, entries) = watch::channel(Entries::default());
@@ -73,7 +71,7 @@ pub async fn run(host: Host, options: Options) -> Result<(), Error> {
     tokio::select! {
         () = host.shutdown.cancelled() => {}
         never = pools.run(rosters[0].view(), entries, &ready) => match never {},
-        never = follow_entries(&bucket, &publish) => match never {},
+        never = follow_entries(bucket, publish) => match never {},
         never = revoke_silent(&member, &rosters) => match never {},
     }
     member.leave().await;
@@ -92,31 +90,23 @@ async fn revoke_silent(member: &Member, rosters: &[Roster]) -> Infallible {
 /// The Leases' entries, by key.
 #[derive(Default)]
 struct Entries {
-    synced: bool,
+    /// How many times they have been loaded from the beginning.
     loads: u64,
     stored: HashMap<String, (LeaseEntry, u64)>,
 }
 
-async fn follow_entries(bucket: &Bucket, publish: &watch::Sender<Entries>) -> Infallible {
-    let mut backoff = Backoff::up_to(Duration::from_millis(500));
+async fn follow_entries(bucket: Bucket, publish: watch::Sender<Entries>) -> Infallible {
+    let mut mirror = Mirror::new(bucket, &["lease.>"], Duration::from_millis(500));
+    let read = |record: Record| (record.key.clone(), (record.value().unwrap_or_default(), record.revision));
     loop {
-        let Err(error) = read_entries(bucket, publish).await;
-        tracing::debug!("reading the pools again: {error}");
-        publish.send_modify(|entries| entries.synced = false);
-        backoff.wait().await;
-    }
-}
-
-async fn read_entries(bucket: &Bucket, publish: &watch::Sender<Entries>) -> Result<Infallible, bus::Error> {
-    let mut tail = bucket.tail(&["lease.>"]).await?;
-    publish.send_modify(|entries| entries.stored.clear());
-    loop {
-        if tail.is_caught_up() && !publish.borrow().synced {
-            publish.send_modify(|entries| (entries.synced, entries.loads) = (true, entries.loads + 1));
-        }
-        if let Some(delivery) = tail.next().await? {
-            let entry = (codec::decode(&delivery.payload).unwrap_or_default(), delivery.sequence);
-            publish.send_modify(|entries| _ = entries.stored.insert(bucket.key_of(&delivery).into(), entry));
+        match mirror.next().await {
+            Update::Loaded(records) => publish.send_modify(|entries| {
+                entries.stored = records.into_iter().map(read).collect();
+                entries.loads += 1;
+            }),
+            Update::Changed(record) => publish.send_modify(|entries| entries.stored.extend([read(record)])),
+            // It is safe to act on stale entries, since each is written by compare-and-set.
+            Update::Idle | Update::Lost(_) => {}
         }
     }
 }
@@ -125,7 +115,7 @@ struct Pools {
     bus: Bus,
     bucket: Bucket,
     namespace: String,
-    leases: Followed<Stored>,
+    leases: StandaloneStore<Stored>,
     running: HashMap<Key, Running>,
     crowded: bool,
 }
@@ -134,9 +124,9 @@ struct Running {
     observed: watch::Sender<Observed>,
     entry_key: String,
     /// For a Lease outside the pools' namespace.
-    own_feed: Option<Followed<Stored>>,
+    own_feed: Option<StandaloneStore<Stored>>,
     heard: Instant,
-    _task: AbortOnDropHandle<Infallible>,
+    _task: Task,
 }
 
 impl Pools {
@@ -255,11 +245,11 @@ impl Pools {
         }
         let named_feeds = self.running.values().filter(|running| running.own_feed.is_some()).count();
         let own_feed = (key.namespace() != self.namespace && named_feeds < MAX_NAMED_FEEDS)
-            .then(|| Followed::start(&self.bus, lease::feed(key.namespace()).named(key.name())).ok())
+            .then(|| StandaloneStore::start(&self.bus, lease::feed(key.namespace()).named(key.name())).ok())
             .flatten();
         let (observed, changes) = watch::channel(Observed::default());
         let elector = Elector::new(key.clone(), Writer::new(self.bus.clone(), VERSION), self.bucket.clone());
-        let task = AbortOnDropHandle::new(tokio::spawn(elector.run(changes)));
+        let task = Task::spawn("elector", elector.run(changes));
         let entry_key = lease_key(key.namespace(), key.name());
         self.running.insert(key.clone(), Running { observed, entry_key, own_feed, heard, _task: task });
         self.crowded = false;

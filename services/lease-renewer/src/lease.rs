@@ -245,7 +245,7 @@ mod tests {
                 now += Duration::from_millis(wake).min(SCHEDULE.until_next_renewal("n", now));
                 if let Step::Renew(intent) = SCHEDULE.decide(&node("u"), Some(&lease), Duration::ZERO, now) {
                     lease = intent.body;
-                    renewals = renewals + 1;
+                    renewals += 1;
                 }
             }
             prop_assert_eq!(renewals, now.duration_since(start).as_secs() / 10);

@@ -113,7 +113,7 @@ pub async fn bad_input_is_refused_and_leaves_nothing_held(sb: &Sandbox) {
     let refused: [(&[&str], &str); 8] = [
         (&["Bad_Name"], "invalid pool name \"Bad_Name\""),
         (&["bad", "--version=latest"], "invalid version \"latest\""),
-        (&["bad", "--timeout=soon"], "write it as 2500ms"),
+        (&["bad", "--timeout=soon"], "write it as 15s or 10m"),
         (&["bad", "--timeout=1ms"], "between 500ms and 5m"),
         (&["bad", "--lease-name=a/b"], "invalid Lease name"),
         (&["bad", "--lease-namespace=A"], "invalid Lease namespace"),

@@ -3,6 +3,7 @@
 use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::fmt;
 
+use kubebus_runtime::protocol::path::FieldPath;
 use serde_json::Value;
 
 use crate::manifest::{entries, items};
@@ -23,17 +24,16 @@ pub(crate) enum How {
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Difference {
     /// Items are numbered as in the mirror pod, unless it lacks them.
-    pub path: String,
+    pub path: FieldPath,
     pub how: How,
+    /// Whether it is a `command` or `args`, or an item of one.
+    pub is_command: bool,
 }
 
 impl Difference {
-    /// Whether `other` lies at this path or below it.
-    pub fn covers(&self, other: &Self) -> bool {
-        other
-            .path
-            .strip_prefix(&self.path)
-            .is_some_and(|rest| rest.is_empty() || rest.starts_with(['.', '[']))
+    fn at(path: &Path<'_>, how: How) -> Self {
+        let is_command = matches!(path.last_field(), "command" | "args");
+        Self { path: path.to_string().into(), how, is_command }
     }
 }
 
@@ -78,7 +78,7 @@ fn walk([manifest, admitted, mirror]: [&Value; 3], path: &Path<'_>, found: &mut 
         (_, Value::Null) => How::OnlyInManifest,
         _ => How::Changed,
     };
-    found.push(Difference { path: path.to_string(), how });
+    found.push(Difference::at(path, how));
 }
 
 fn list([manifest, admitted, mirror]: [&[Value]; 3], path: &Path<'_>, found: &mut Vec<Difference>) {
@@ -91,11 +91,11 @@ fn list([manifest, admitted, mirror]: [&[Value]; 3], path: &Path<'_>, found: &mu
     let mirrored: BTreeSet<_> = in_manifest.iter().flatten().collect();
     for (at, kept) in pair(manifest, admitted).into_iter().enumerate() {
         if !mirrored.contains(&at) && kept.is_some() {
-            found.push(Difference { path: path.item(at).to_string(), how: How::OnlyInManifest });
+            found.push(Difference::at(&path.item(at), How::OnlyInManifest));
         }
     }
     if !in_manifest.iter().flatten().is_sorted() && !in_admitted.iter().flatten().is_sorted() {
-        found.push(Difference { path: path.to_string(), how: How::Reordered });
+        found.push(Difference::at(path, How::Reordered));
     }
 }
 

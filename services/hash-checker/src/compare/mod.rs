@@ -5,6 +5,7 @@ mod diff;
 #[cfg(test)]
 mod tests;
 
+use kubebus_runtime::protocol::path::FieldPath;
 use serde_json::Value;
 
 pub(crate) use self::diff::{Difference, How};
@@ -36,10 +37,11 @@ impl Comparison {
         if let Some(admitted) = &mut admitted {
             admission::undo(admitted, &wanted);
         }
+        let metadata = FieldPath::default().field("metadata");
         for difference in diff::diff(&wanted, admitted.as_ref().unwrap_or(&wanted), &mirror) {
             let list = match difference.how {
-                How::OnlyInMirror if difference.path.starts_with("metadata.") => &mut comparison.notes,
-                How::OnlyInMirror if admitted.is_none() && !is_command(&difference.path) => {
+                How::OnlyInMirror if difference.path.is_within(&metadata) => &mut comparison.notes,
+                How::OnlyInMirror if admitted.is_none() && !difference.is_command => {
                     &mut comparison.unexplained
                 }
                 _ => &mut comparison.different,
@@ -53,10 +55,4 @@ impl Comparison {
     pub fn distance(&self) -> [usize; 3] {
         [self.different.len(), self.unexplained.len(), self.notes.len()]
     }
-}
-
-/// Whether a path is a `command` or `args`, or an item of one.
-fn is_command(path: &str) -> bool {
-    let field = path.rsplit('.').next().unwrap_or_default();
-    matches!(field.split('[').next(), Some("command" | "args"))
 }

@@ -59,8 +59,10 @@ impl Pass<'_> {
             (Kind::Unexplained, &comparison.unexplained, "removed from the manifest, or added by a webhook"),
             (Kind::Note, &comparison.notes, "removed from the manifest, or added by anyone"),
         ] {
-            let open: Vec<_> =
-                differences.iter().filter(|one| !behind.iter().any(|known| known.covers(one))).collect();
+            let open: Vec<_> = differences
+                .iter()
+                .filter(|one| !behind.iter().any(|known| one.path.is_within(&known.path)))
+                .collect();
             if !open.is_empty() {
                 self.report(kind, file, key, format!("{meaning}: {}", listed(open)));
             }
@@ -143,7 +145,8 @@ impl Pass<'_> {
             && before.mirror_hash == cached.mirror.hash
             && before.manifest_hash != *manifest_hash
         {
-            let is_new = |now: &&Difference| !before.departures.iter().any(|old| old.covers(now));
+            let is_new =
+                |now: &&Difference| !before.departures.iter().any(|old| now.path.is_within(&old.path));
             let new: Vec<_> = departures.iter().filter(is_new).cloned().collect();
             if !new.is_empty() {
                 return new;

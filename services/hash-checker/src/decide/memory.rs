@@ -6,6 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use kubebus_runtime::bus::delay_after;
 use serde_json::Value;
 
 use crate::{compare::Difference, finding::Kind};
@@ -42,8 +43,8 @@ pub(crate) struct Admitted {
 
 struct Remembered {
     answer: Answer,
-    /// When to ask again, and how long that wait is.
-    retry: Option<(Instant, Duration)>,
+    /// When to ask again, and how many times in a row it has been asked.
+    retry: Option<(Instant, u32)>,
 }
 
 /// A mirror pod's hash, and how it differed from its manifest when it was last known not to be stale.
@@ -71,18 +72,18 @@ pub(crate) struct Memory {
 
 impl Memory {
     /// Remembers an answer. A successful dry run for a comparison is kept until the manifest or the mirror
-    /// pod changes. Any other call is repeated, at times that are planned here: `Backoff` can only sleep.
+    /// pod changes. Any other call is repeated, less and less often.
     pub fn record(&mut self, call: Call, answer: Answer, now: Instant) {
         let lasts = answer.is_ok() && matches!(call.purpose, Purpose::Compare(_));
         let before = self.answers.get(&call).and_then(|before| before.retry);
-        let wait = before.map_or(FIRST_RETRY, |(_, wait)| (wait * 2).min(LAST_RETRY));
-        self.answers.insert(call, Remembered { answer, retry: (!lasts).then_some((now + wait, wait)) });
+        let attempts = before.map_or(1, |(_, attempts)| attempts.saturating_add(1));
+        let due = now + delay_after(attempts, FIRST_RETRY, LAST_RETRY, 0.0);
+        self.answers.insert(call, Remembered { answer, retry: (!lasts).then_some((due, attempts)) });
     }
 
     /// Remembers that a server could not be reached. The wait stays short, so work resumes soon after it is back.
     pub fn record_outage(&mut self, call: Call, cause: String, now: Instant) {
-        self.answers
-            .insert(call, Remembered { answer: Err(cause), retry: Some((now + FIRST_RETRY, FIRST_RETRY)) });
+        self.answers.insert(call, Remembered { answer: Err(cause), retry: Some((now + FIRST_RETRY, 1)) });
     }
 
     /// The last answer, and when it is to be asked again.

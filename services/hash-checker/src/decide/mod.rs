@@ -198,12 +198,8 @@ impl Pass<'_> {
             return Duration::ZERO;
         }
         let wanted = || Some(mirror::grace(&desired.pods.get(&finding.pod)?.last()?.manifest.pod["spec"]));
-        self.view
-            .mirrors
-            .get(&finding.pod)
-            .map(|cached| cached.mirror.grace)
-            .or_else(wanted)
-            .unwrap_or_default()
+        let running = self.view.mirrors.get(&finding.pod).map(|cached| cached.mirror.grace);
+        running.or_else(wanted).unwrap_or_default()
     }
 }
 

@@ -6,12 +6,12 @@ use std::{
 };
 
 use kubebus_runtime::{
-    bus::{Backoff, Bucket, Bus, Error},
+    bus::{Bucket, Error, Mirror, Record, Update},
     protocol::codec,
 };
 use parking_lot::{RwLock, RwLockReadGuard};
 
-use super::{IDENTITY, Scope, catalog::Catalog};
+use super::{Scope, catalog::Catalog};
 
 const AGE_EVERY: Duration = Duration::from_secs(1);
 
@@ -35,38 +35,18 @@ impl Follower {
     }
 
     /// Calls `changed` with each scope that has changed, and whether it is still in the catalog.
-    pub async fn run(&self, bus: &Bus, changed: impl Fn(&Scope, bool)) -> Infallible {
-        let mut backoff = Backoff::up_to(Duration::from_secs(1));
-        loop {
-            let Err(error) = self.follow(bus, &changed).await;
-            // Without a bucket, no publisher has run yet.
-            let gap =
-                (!matches!(error, Error::NoStream)).then(|| format!("cannot read the manifests: {error}"));
-            if let (Some(gap), None) = (&gap, std::mem::replace(&mut *self.gap.write(), gap.clone())) {
-                tracing::warn!("{gap}; retrying");
-            }
-            let forgotten = std::mem::take(&mut *self.catalog.write());
-            forgotten.scopes().for_each(|scope| changed(scope, false));
-            backoff.wait().await;
-        }
-    }
-
-    async fn follow(&self, bus: &Bus, changed: &impl Fn(&Scope, bool)) -> Result<Infallible, Error> {
-        let bucket = Bucket::of(bus, &IDENTITY.parse().map_err(|error| Error::Config(format!("{error}")))?);
-        let mut tail = bucket.tail(&[">"]).await?;
-        let mut live = false;
+    pub async fn run(&self, bucket: Bucket, changed: impl Fn(&Scope, bool)) -> Infallible {
+        let mut mirror = Mirror::new(bucket, &[">"], Duration::from_secs(1));
         let mut aged = Instant::now();
         loop {
-            if !live && tail.is_caught_up() {
-                live = true;
-                *self.gap.write() = None;
-            }
-            if let Some(delivery) = tail.next().await? {
-                let key = bucket.key_of(&delivery);
-                match self.take(key, &delivery.payload, live) {
-                    Ok(scope) => scope.iter().for_each(|scope| changed(scope, true)),
-                    Err(error) => tracing::warn!(key, "ignoring a record among the manifests: {error}"),
+            match mirror.next().await {
+                Update::Loaded(records) => {
+                    records.iter().for_each(|record| self.take(record, false, &changed));
+                    *self.gap.write() = None;
                 }
+                Update::Changed(record) => self.take(&record, true, &changed),
+                Update::Idle => {}
+                Update::Lost(error) => self.forget(&error, &changed),
             }
             if aged.elapsed() >= AGE_EVERY {
                 aged = Instant::now();
@@ -76,13 +56,32 @@ impl Follower {
         }
     }
 
-    fn take(&self, key: &str, payload: &[u8], live: bool) -> Result<Option<Scope>, codec::Error> {
-        if let Some(publisher) = key.strip_suffix(".index") {
-            let index = codec::decode(payload)?;
+    fn forget(&self, error: &Error, changed: &impl Fn(&Scope, bool)) {
+        // Without a bucket, no publisher has run yet.
+        let gap = (!matches!(error, Error::NoStream)).then(|| format!("cannot read the manifests: {error}"));
+        let before = std::mem::replace(&mut *self.gap.write(), gap.clone());
+        if let Some(gap) = gap.filter(|_| before.is_none()) {
+            tracing::warn!("{gap}; retrying");
+        }
+        let forgotten = std::mem::take(&mut *self.catalog.write());
+        forgotten.scopes().for_each(|scope| changed(scope, false));
+    }
+
+    /// A record is `live` if it was written after the bucket was loaded.
+    fn take(&self, record: &Record, live: bool, changed: &impl Fn(&Scope, bool)) {
+        match self.put(record, live) {
+            Ok(scope) => scope.iter().for_each(|scope| changed(scope, true)),
+            Err(error) => tracing::warn!(key = record.key, "ignoring a record among the manifests: {error}"),
+        }
+    }
+
+    fn put(&self, record: &Record, live: bool) -> Result<Option<Scope>, codec::Error> {
+        if let Some(publisher) = record.key.strip_suffix(".index") {
+            let index = record.value()?;
             return Ok(self.catalog.write().put_index(publisher, index, live, Instant::now()));
         }
-        if let Some((publisher, slot)) = key.rsplit_once(".file.") {
-            let file = codec::decode(payload)?;
+        if let Some((publisher, slot)) = record.key.rsplit_once(".file.") {
+            let file = record.value()?;
             self.catalog.write().put_file(publisher, slot, file);
         }
         Ok(None)

@@ -4,7 +4,8 @@
 //! the version of all the pool's objects. So a write decided in an older term cannot land after that round.
 
 use kubebus_runtime::{
-    Intent, Pool, Target, Verb,
+    Intent, Target, Verb,
+    election::Pool,
     protocol::{names::sha256_hex, pool::TERM_ANNOTATION},
 };
 use serde_json::{Map, Value, json};

@@ -9,9 +9,8 @@ use std::{
     time::Duration,
 };
 
-use kubebus_runtime::{Pool, telemetry::Check};
+use kubebus_runtime::{bus::Task, election::Pool, telemetry::Check};
 use tokio::sync::watch;
-use tokio_util::task::AbortOnDropHandle;
 
 use super::manifest::{self, Manifest};
 
@@ -114,10 +113,10 @@ pub(crate) fn follow(
     dir: PathBuf,
     pool: Pool,
     check: Check,
-) -> Result<(watch::Receiver<Arc<Folder>>, AbortOnDropHandle<()>), String> {
+) -> Result<(watch::Receiver<Arc<Folder>>, Task), String> {
     let mut last = Ok(read(&dir)?);
     let (publish, folder) = watch::channel(Arc::new(Folder::of(&dir, &last, &pool, false)));
-    let following = tokio::spawn(async move {
+    let following = Task::spawn("folder", async move {
         let mut published = false;
         loop {
             tokio::time::sleep(POLL).await;
@@ -129,7 +128,12 @@ pub(crate) fn follow(
                 let folder = (same && !published).then(|| Folder::of(&dir, &files, &pool, true));
                 (files, same, folder)
             });
-            let Ok((files, same, folder)) = poll.await else { return };
+            let (files, same, folder) = match poll.await {
+                Ok(polled) => polled,
+                // The panic ends the process. Otherwise the last reading would stay in force for ever.
+                Err(error) if error.is_panic() => std::panic::resume_unwind(error.into_panic()),
+                Err(_) => return,
+            };
             last = files;
             published = same;
             if let Some(folder) = folder {
@@ -138,7 +142,7 @@ pub(crate) fn follow(
             }
         }
     });
-    Ok((folder, AbortOnDropHandle::new(following)))
+    Ok((folder, following))
 }
 
 #[cfg(test)]

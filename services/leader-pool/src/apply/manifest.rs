@@ -2,7 +2,7 @@
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use encoding_rs::UTF_8;
-use kubebus_runtime::{Pool, Target};
+use kubebus_runtime::{Target, election::Pool};
 use serde_json::Value;
 
 /// What the API server sets, as found in a file made with `kubectl get -o yaml`.

@@ -8,12 +8,11 @@ mod objects;
 use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use kubebus_runtime::{
-    Leadership, Pool,
-    bus::{Backoff, Bus},
+    bus::{Backoff, Bus, Task},
+    election::{Leadership, Pool},
     telemetry::Health,
 };
 use tokio::sync::watch;
-use tokio_util::task::AbortOnDropHandle;
 
 use self::folder::Folder;
 pub(crate) use self::objects::Objects;
@@ -30,7 +29,7 @@ pub(crate) struct Applier {
     pool: Pool,
     health: Health,
     folder: watch::Receiver<Arc<Folder>>,
-    _following: AbortOnDropHandle<()>,
+    _following: Task,
 }
 
 impl Applier {

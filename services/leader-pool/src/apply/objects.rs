@@ -7,9 +7,9 @@ use std::{
 
 use futures::future::select_all;
 use kubebus_runtime::{
-    Code, Done, Feed, FeedState, Followed, Intent, Key, Leadership, Object, Pool, Refusal, Target, Verb,
-    Writer,
+    Code, Done, Feed, FeedState, Intent, Key, Object, Refusal, StandaloneStore, Target, Verb, Writer,
     bus::Bus,
+    election::{Leadership, Pool},
     protocol::{
         intent::{Cause, Request},
         pool::MAX_KINDS,
@@ -70,7 +70,7 @@ pub(crate) struct Objects<'a> {
     leader: Leader<'a>,
     leadership: &'a Leadership,
     /// By kind. Each has the objects of all the pool's versions, which share its watch.
-    feeds: BTreeMap<String, (Followed<Value>, watch::Receiver<()>)>,
+    feeds: BTreeMap<String, (StandaloneStore<Value>, watch::Receiver<()>)>,
     applied: HashMap<Target, Applied>,
 }
 
@@ -187,8 +187,8 @@ impl<'a> Objects<'a> {
             let (name, group) = kind.split_once('.').unwrap_or((kind, ""));
             let feed =
                 Feed::preferred(group, name).labels(format_args!("{POOL_LABEL}={}", self.leader.pool.name()));
-            let feed =
-                Followed::start(self.bus, feed).map_err(|error| Trouble::Problem(error.to_string()))?;
+            let feed = StandaloneStore::start(self.bus, feed)
+                .map_err(|error| Trouble::Problem(error.to_string()))?;
             let changes = feed.changes();
             self.feeds.insert(kind.into(), (feed, changes));
         }

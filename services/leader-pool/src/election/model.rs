@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 
 use fastrand::Rng;
-use kubebus_runtime::{Phase, Pool, Tenure};
+use kubebus_runtime::election::{Phase, Pool, Tenure};
 
 use super::*;
 
