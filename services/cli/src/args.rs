@@ -1,7 +1,9 @@
 //! The command line.
 
 use clap::{Parser, Subcommand};
-use kubebus_runtime::{NodeSelection, Process};
+use kubebus_runtime::NodeSelection;
+
+use crate::services::Service;
 
 /// Kubernetes controllers as an event-driven pipeline over NATS JetStream
 #[derive(Parser)]
@@ -22,51 +24,18 @@ pub enum Command {
     /// Exit with 0 if a service is ready, and else say why it is not
     Probe(crate::probe::Options),
     /// Publish changes of Kubernetes objects as feeds
-    Watcher {
-        #[command(flatten)]
-        options: kubebus_watcher::Options,
-        #[command(flatten)]
-        kubernetes: kubebus_kube::Options,
-        #[command(flatten)]
-        process: Process,
-    },
+    Watcher(Service<kubebus_watcher::Options, kubebus_kube::Options>),
     /// Carry out workers' intents on the API server
-    Writer {
-        #[command(flatten)]
-        options: kubebus_writer::Options,
-        #[command(flatten)]
-        kubernetes: kubebus_kube::Options,
-        #[command(flatten)]
-        process: Process,
-    },
+    Writer(Service<kubebus_writer::Options, kubebus_kube::Options>),
     /// Manage mirror pods on simulated nodes, and audit them on all others
-    HashChecker {
-        #[command(flatten)]
-        options: kubebus_hash_checker::Options,
-        #[command(flatten)]
-        nodes: NodeSelection,
-        #[command(flatten)]
-        process: Process,
-    },
+    HashChecker(Service<kubebus_hash_checker::Options, NodeSelection>),
     /// Publish static pod manifests, and check their mirror pods
     #[command(subcommand)]
     Manifests(crate::manifests::Command),
     /// Keep simulated nodes Ready
-    LeaseRenewer {
-        #[command(flatten)]
-        options: kubebus_lease_renewer::Options,
-        #[command(flatten)]
-        nodes: NodeSelection,
-        #[command(flatten)]
-        process: Process,
-    },
+    LeaseRenewer(Service<kubebus_lease_renewer::Options, NodeSelection>),
     /// Hold the Leases of pools for their candidates
-    LeaderPool {
-        #[command(flatten)]
-        options: kubebus_leader_pool::Options,
-        #[command(flatten)]
-        process: Process,
-    },
+    LeaderPool(Service<kubebus_leader_pool::Options>),
     /// Stand for a pool, and run a command or apply a folder while leading
     Lead(crate::lead::Lead),
     /// Delete what one version of a pool applied, once it has no candidates
@@ -74,26 +43,11 @@ pub enum Command {
     #[command(name = kubebus_leader_pool::guard::SUBCOMMAND, hide = true)]
     LeadGuard,
     /// Keep the status of Cluster API Clusters in step with everything below them
-    ClusterAggregator {
-        #[command(flatten)]
-        options: kubebus_cluster_aggregator::Options,
-        #[command(flatten)]
-        process: Process,
-    },
+    ClusterAggregator(Service<kubebus_cluster_aggregator::Options>),
     /// Return the pods of StatefulSet-like workloads to where they ran
-    PpsReconciler {
-        #[command(flatten)]
-        options: kubebus_pps_reconciler::Options,
-        #[command(flatten)]
-        process: Process,
-    },
+    PpsReconciler(Service<kubebus_pps_reconciler::Options>),
     /// Run the pods of simulated nodes
-    PodSimulator {
-        #[command(flatten)]
-        nodes: NodeSelection,
-        #[command(flatten)]
-        process: Process,
-    },
+    PodSimulator(Service<NodeSelection>),
     /// Stop a worker's writes until it is resumed
     Pause(crate::hold::Pause),
     /// Let a worker write again after a pause, or after the breaker held it

@@ -1,13 +1,8 @@
 //! `kubebus crds`: minimal CRDs of other projects' kinds, which never replace those projects' own.
 
-use std::{
-    io::{ErrorKind, Write},
-    process::ExitCode,
-    time::Duration,
-};
+use std::{io::ErrorKind, process::ExitCode, time::Duration};
 
-use http::{Method, Request, header};
-use kubebus_kube::{Api, Found};
+use kubebus_kube::{Api, Call, Found};
 use serde_json::{Value, json};
 
 use crate::Error;
@@ -58,12 +53,9 @@ fn definitions() -> Result<Vec<Value>, Error> {
 }
 
 pub async fn run(Options { install, offline, output, kubernetes }: Options) -> Result<ExitCode, Error> {
-    let is_named = kubernetes.kubeconfig.is_some()
-        || kubernetes.context.is_some()
-        || std::env::var_os("KUBECONFIG").is_some_and(|paths| !paths.is_empty());
     let api = match offline {
         true => None,
-        false if install || is_named => Some(Api::new(&kubernetes).await?),
+        false if install || kubernetes.names_a_cluster() => Some(Api::new(&kubernetes).await?),
         false => Api::new(&kubernetes).await.ok(),
     };
     let mut wanted = Vec::new();
@@ -130,7 +122,7 @@ fn print(crds: Vec<Value>, format: Format) -> Result<(), Error> {
             note.to_owned() + &serde_saphyr::to_string_multiple(&crds)?
         }
     };
-    match std::io::stdout().write_all(text.as_bytes()) {
+    match crate::inspect::print::write(text.as_bytes()) {
         Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(error.into()),
         _ => Ok(()),
     }
@@ -143,17 +135,15 @@ async fn get(api: &Api, name: &str) -> Result<Option<Value>, Error> {
 async fn install_all(api: &Api, wanted: Vec<Wanted>) -> Result<(), Error> {
     for Wanted { crd, installed } in &wanted {
         let name = name(crd);
-        let (method, path, media_type, body) = match installed {
-            None => (Method::POST, PATH.to_owned(), "application/json", crd.clone()),
+        let request = match installed {
+            None => Call::post(crd.clone()).to(PATH, None),
             Some(ours) => {
                 let read = json!({"resourceVersion": ours["metadata"]["resourceVersion"]});
                 let patch = json!({"metadata": read, "spec": crd["spec"]});
-                (Method::PATCH, format!("{PATH}/{name}"), "application/merge-patch+json", patch)
+                Call::merge_patch(patch).to(&format!("{PATH}/{name}"), None)
             }
         };
-        let request = Request::builder().method(method).uri(path).header(header::CONTENT_TYPE, media_type);
-        let sent = api.call(request.body(body.to_string().into_bytes()), PATIENCE).await;
-        sent.map_err(|error| format!("cannot install {name}: {error}"))?;
+        api.call(request, PATIENCE).await.map_err(|error| format!("cannot install {name}: {error}"))?;
     }
     for Wanted { crd, .. } in &wanted {
         let late = || format!("{} is not served after {PATIENCE:?}; see its status.conditions", name(crd));

@@ -4,10 +4,8 @@ use std::{process::ExitCode, time::Duration};
 
 use kubebus_bus::{Bucket, Bus, Error as BusError, Roster, View};
 use kubebus_protocol::{
-    guard::{HeldBy, Hold, OPERATOR, Order, Report},
-    member::MemberState,
-    names::Name,
-    profile::Profile,
+    HeldBy, Hold, Name, Order, Profile,
+    guard::{OPERATOR, Report},
 };
 
 use crate::Error;
@@ -84,11 +82,10 @@ async fn send(bus: &Bus, order: &Order) -> Result<Option<Hold>, Error> {
 async fn confirm(bus: &Bus, worker: &Name, obeys: impl Fn(Option<&Hold>) -> bool) -> Result<(), Error> {
     // Gives `None` while no replica is a member, as just after a wipe.
     let lagging = |view: &View| {
-        let active = view.members.iter().filter(|(_, seen)| seen.entry.state == MemberState::Active);
-        let late = active.clone().filter(|(_, seen)| {
+        let late = view.active().filter(|(_, seen)| {
             !Report::of(&seen.entry.details).is_some_and(|report| obeys(report.holds.get(worker)))
         });
-        (view.synced && active.count() > 0).then(|| Vec::from_iter(late.map(|(id, _)| id.clone())))
+        (view.synced && view.active().count() > 0).then(|| Vec::from_iter(late.map(|(id, _)| id.clone())))
     };
     let roster = Roster::follow(Bucket::of(bus, &"writer".parse()?));
     let mut view = roster.view();

@@ -51,13 +51,7 @@ impl LocalNats {
             .stderr(fs::File::create(folder.path().join("log"))?);
         // In a group of its own, Ctrl-C does not stop it before the services have left.
         command.process_group(0).kill_on_drop(true);
-        #[cfg(target_os = "linux")]
-        #[expect(unsafe_code, reason = "only the child can ask to die with its parent")]
-        // SAFETY: the closure makes one system call, and neither allocates nor locks.
-        unsafe {
-            command.pre_exec(|| Ok(nix::sys::prctl::set_pdeathsig(nix::sys::signal::Signal::SIGKILL)?));
-        }
-        let child = command.spawn().map_err(|error| {
+        let child = kubebus_telemetry::die_with_parent(&mut command).spawn().map_err(|error| {
             format!(
                 "cannot run {}: {error}; install nats-server 2.12 or newer, or set NATS_URL",
                 program.display()

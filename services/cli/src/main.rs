@@ -16,10 +16,7 @@ use std::process::ExitCode;
 use clap::{CommandFactory, Parser};
 use tokio::runtime::Builder;
 
-use crate::{
-    args::{Cli, Command},
-    services::serve,
-};
+use crate::args::{Cli, Command};
 
 /// A failure that is printed as one line.
 type Error = Box<dyn std::error::Error + Send + Sync>;
@@ -51,33 +48,27 @@ async fn run(command: Command) -> Result<ExitCode, Error> {
         Command::Pause(options) => hold::pause(options).await,
         Command::Resume(options) => hold::resume(options).await,
         Command::Probe(options) => probe::run(options).await,
-        Command::Watcher { options, kubernetes, process } => {
-            serve("watcher", process, |host| kubebus_watcher::run(host, options, kubernetes)).await
-        }
-        Command::Writer { options, kubernetes, process } => {
-            serve("writer", process, |host| kubebus_writer::run(host, options, kubernetes)).await
-        }
-        Command::HashChecker { options, nodes, process } => {
-            serve("hash-checker", process, |host| kubebus_hash_checker::run(host, options, nodes)).await
-        }
+        Command::Watcher(service) => service.serve("watcher", kubebus_watcher::run).await,
+        Command::Writer(service) => service.serve("writer", kubebus_writer::run).await,
+        Command::HashChecker(service) => service.serve("hash-checker", kubebus_hash_checker::run).await,
         Command::Manifests(command) => manifests::run(command).await,
-        Command::LeaseRenewer { options, nodes, process } => {
-            serve("lease-renewer", process, |host| kubebus_lease_renewer::run(host, options, nodes)).await
-        }
-        Command::LeaderPool { options, process } => {
-            serve("leader-pool", process, |host| kubebus_leader_pool::run(host, options)).await
+        Command::LeaseRenewer(service) => service.serve("lease-renewer", kubebus_lease_renewer::run).await,
+        Command::LeaderPool(service) => {
+            service.serve("leader-pool", |host, own, ()| kubebus_leader_pool::run(host, own)).await
         }
         Command::Lead(options) => lead::lead(options).await,
         Command::Retire(options) => lead::retire(options).await,
         Command::LeadGuard => lead::guard().await,
-        Command::ClusterAggregator { options, process } => {
-            serve("cluster-aggregator", process, |host| kubebus_cluster_aggregator::run(host, options)).await
+        Command::ClusterAggregator(service) => {
+            service
+                .serve("cluster-aggregator", |host, own, ()| kubebus_cluster_aggregator::run(host, own))
+                .await
         }
-        Command::PpsReconciler { options, process } => {
-            serve("pps-reconciler", process, |host| kubebus_pps_reconciler::run(host, options)).await
+        Command::PpsReconciler(service) => {
+            service.serve("pps-reconciler", |host, own, ()| kubebus_pps_reconciler::run(host, own)).await
         }
-        Command::PodSimulator { nodes, process } => {
-            serve("pod-simulator", process, |host| kubebus_pod_simulator::run(host, nodes)).await
+        Command::PodSimulator(service) => {
+            service.serve("pod-simulator", |host, own, ()| kubebus_pod_simulator::run(host, own)).await
         }
     }
 }

@@ -3,6 +3,7 @@
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
+use strum::{EnumIter, IntoEnumIterator, IntoStaticStr};
 
 /// An Event's message holds about this much.
 const MAX_DETAIL: usize = 900;
@@ -40,8 +41,11 @@ impl Finding {
 }
 
 /// The kinds of [`Finding`].
-#[derive(Clone, Copy, Debug, Deserialize, Eq, Hash, Ord, PartialEq, PartialOrd, Serialize)]
+#[derive(
+    Clone, Copy, Debug, Deserialize, Eq, Hash, Ord, PartialEq, PartialOrd, Serialize, EnumIter, IntoStaticStr,
+)]
 #[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case")]
 #[non_exhaustive]
 pub enum Kind {
     /// A manifest has no mirror pod.
@@ -73,44 +77,38 @@ pub enum Kind {
 
 impl Kind {
     /// The kinds that can become Events and metrics.
-    pub(crate) const ALARMS: [Self; 11] = [
-        Self::Missing,
-        Self::Stale,
-        Self::Orphaned,
-        Self::Different,
-        Self::Unexplained,
-        Self::Broken,
-        Self::Duplicate,
-        Self::UnknownField,
-        Self::ExtraDocuments,
-        Self::FixedUid,
-        Self::CannotTell,
-    ];
-
-    /// The spelling in output and metrics, and the reason of the Event.
-    fn names(self) -> (&'static str, &'static str) {
-        match self {
-            Self::Missing => ("missing", "MirrorPodMissing"),
-            Self::Stale => ("stale", "MirrorPodStale"),
-            Self::Orphaned => ("orphaned", "MirrorPodOrphaned"),
-            Self::Different => ("different", "MirrorPodDifferent"),
-            Self::Unexplained => ("unexplained", "MirrorPodUnexplained"),
-            Self::Broken => ("broken", "ManifestBroken"),
-            Self::Duplicate => ("duplicate", "ManifestDuplicate"),
-            Self::UnknownField => ("unknown-field", "ManifestUnknownField"),
-            Self::ExtraDocuments => ("extra-documents", "ManifestExtraDocuments"),
-            Self::FixedUid => ("fixed-uid", "ManifestFixedUID"),
-            Self::Note => ("note", "MirrorPodNote"),
-            Self::CannotTell => ("cannot-tell", "MirrorPodCannotTell"),
-        }
+    pub(crate) fn alarms() -> Vec<Self> {
+        Self::iter().filter(|kind| *kind != Self::Note).collect()
     }
 
     /// The kind as it is spelled in JSON.
     pub fn as_str(self) -> &'static str {
-        self.names().0
+        self.into()
     }
 
-    pub(crate) fn event_reason(self) -> &'static str {
-        self.names().1
+    /// The reason of its Event, which says whether it is about a file or about a mirror pod.
+    pub(crate) fn event_reason(self) -> String {
+        match self {
+            Self::FixedUid => "ManifestFixedUID".into(),
+            Self::Broken | Self::Duplicate | Self::UnknownField | Self::ExtraDocuments => {
+                format!("Manifest{self:?}")
+            }
+            _ => format!("MirrorPod{self:?}"),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_reasons_of_events_are_those_that_users_filter_by() {
+        let reasons = Vec::from_iter(Kind::alarms().into_iter().map(Kind::event_reason)).join(" ");
+        assert_eq!(
+            reasons,
+            "MirrorPodMissing MirrorPodStale MirrorPodOrphaned MirrorPodDifferent MirrorPodUnexplained ManifestBroken \
+             ManifestDuplicate ManifestUnknownField ManifestExtraDocuments ManifestFixedUID MirrorPodCannotTell"
+        );
     }
 }

@@ -29,7 +29,7 @@ const NAME: &str = "hash-checker";
 /// Reads a node's name from a flag. A kubelet lower-cases its own in the same way.
 fn node_name(text: &str) -> Result<String, &'static str> {
     Some(text.trim().to_lowercase())
-        .filter(|name| manifest::is_object_name(name))
+        .filter(|name| kubebus_runtime::protocol::names::is_object_name(name))
         .ok_or("a node's name has at most 253 letters, digits, dashes and dots")
 }
 

@@ -2,18 +2,18 @@
 
 use std::{
     collections::HashMap,
-    sync::{Arc, LazyLock, Weak},
+    sync::{Arc, Weak},
 };
 
-use kubebus_runtime::metrics::{self, KeyValue, UpDownCounter};
+use kubebus_runtime::metrics::{self, KeyValue};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use crate::{Finding, Kind};
 
-static ALARMS: LazyLock<UpDownCounter<i64>> = LazyLock::new(|| {
-    metrics::level("kubebus.mirror.findings", "Findings about static pods that have lasted")
-});
+metrics::declare! {
+    ALARMS = level("kubebus.mirror.findings", "Findings about static pods that have lasted");
+}
 
 /// What the last pass found on one node.
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
@@ -48,7 +48,7 @@ pub(crate) struct Reports(Mutex<HashMap<String, Weak<Posted>>>);
 impl Reports {
     /// Starts every series at zero, so that a rule can tell "none" from "not running".
     pub fn new() -> Self {
-        count(&Kind::ALARMS, 0);
+        count(&Kind::alarms(), 0);
         Self(Mutex::default())
     }
 

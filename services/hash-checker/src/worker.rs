@@ -2,7 +2,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    sync::{Arc, LazyLock},
+    sync::Arc,
     time::{Duration, Instant},
 };
 
@@ -10,7 +10,7 @@ use kubebus_runtime::{
     Code, Context, Error, Feed, Halt, Handle, Host, Intent, Key, Metadata, NodeSelection, Object, Plan,
     Reconcile, Refusal, Store, Worker,
     bus::{self, Bucket, duration_within},
-    metrics::{self, Counter, KeyValue},
+    metrics::{self, KeyValue},
 };
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -27,11 +27,10 @@ use crate::{
 /// Calls in one pass, so that a large directory does not make the pass run out of time.
 const MAX_CALLS: usize = 32;
 
-static DRY_RUNS: LazyLock<Counter<u64>> =
-    LazyLock::new(|| metrics::counter("kubebus.mirror.dry_runs", "Dry runs of mirror pods"));
-static WRITES: LazyLock<Counter<u64>> = LazyLock::new(|| {
-    metrics::counter("kubebus.mirror.writes", "Writes of mirror pods on simulated nodes, by verb")
-});
+metrics::declare! {
+    DRY_RUNS = counter("kubebus.mirror.dry_runs", "Dry runs of mirror pods");
+    WRITES = counter("kubebus.mirror.writes", "Writes of mirror pods on simulated nodes, by verb");
+}
 
 /// The flags of `kubebus hash-checker`.
 #[derive(Clone, Debug, clap::Args)]
@@ -274,7 +273,7 @@ async fn ask(cx: &Context, call: Call, create: Intent, memory: &mut Memory) -> R
 
 /// Records an alarm as an Event about the mirror pod, or else about the node.
 async fn announce(cx: &Context, alarm: &Finding, objects: &Objects) -> Result<(), Refusal> {
-    let reason = alarm.finding.event_reason();
+    let reason = &alarm.finding.event_reason();
     let message = if alarm.file.is_empty() {
         alarm.detail.clone()
     } else {

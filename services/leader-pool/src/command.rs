@@ -9,7 +9,10 @@ use std::{
 };
 
 use futures::future::select_all;
-use kubebus_runtime::election::{Leadership, Pool};
+use kubebus_runtime::{
+    election::{Leadership, Pool},
+    telemetry::die_with_parent,
+};
 use nix::{
     sys::signal::Signal::{self, *},
     unistd::{AccessFlags, access},
@@ -150,21 +153,10 @@ impl<'a> Program<'a> {
         if io::stdin().is_terminal() {
             command.stdin(Stdio::null());
         }
-        die_with_parent(&mut command);
-        command.spawn()
+        // This covers `lead` and its watchdog being killed together, as `pkill kubebus` would.
+        die_with_parent(&mut command).spawn()
     }
 }
-
-/// Covers `lead` and its watchdog being killed together, as `pkill kubebus` would.
-#[cfg(target_os = "linux")]
-#[expect(unsafe_code, reason = "only the child can ask for the signal")]
-fn die_with_parent(command: &mut Command) {
-    // SAFETY: the closure makes one system call and allocates nothing.
-    unsafe { command.pre_exec(|| Ok(nix::sys::prctl::set_pdeathsig(SIGKILL)?)) };
-}
-
-#[cfg(not(target_os = "linux"))]
-fn die_with_parent(_: &mut Command) {}
 
 /// As a shell reports it.
 fn code(status: ExitStatus) -> u8 {

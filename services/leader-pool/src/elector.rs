@@ -1,15 +1,17 @@
 //! The task that runs one Lease's [`Election`]: it feeds in what is observed, and carries out each step.
 
-use std::{convert::Infallible, sync::LazyLock, time::Duration};
+use std::{convert::Infallible, time::Duration};
 
 use jiff::Timestamp;
 use kubebus_runtime::{
     Code, Done, Intent, Key, Object, Refusal, Writer,
     bus::{Bucket, Error, delay_after},
-    metrics::{self, Counter, KeyValue},
+    metrics::{self, KeyValue},
     protocol::{
-        member::{MEMBER_PREFIX, MemberEntry},
+        MemberEntry,
+        member::MEMBER_PREFIX,
         pool::{LeaseEntry, lease_key},
+        refusal,
     },
 };
 use tokio::{sync::watch, time::Instant};
@@ -25,9 +27,9 @@ const POLL: Duration = Duration::from_secs(2);
 const LASTING: u32 = 5;
 const FIRST_RETRY: Duration = Duration::from_millis(20);
 
-static CALLS: LazyLock<Counter<u64>> = LazyLock::new(|| {
-    metrics::counter("kubebus.pool.lease.calls", "Calls about a pool's Lease, by action and outcome")
-});
+metrics::declare! {
+    CALLS = counter("kubebus.pool.lease.calls", "Calls about a pool's Lease, by action and outcome");
+}
 
 /// What the bus shows of one Lease.
 #[derive(Clone, Default, PartialEq)]
@@ -264,8 +266,7 @@ impl Elector {
     async fn send(&self, intent: Intent) -> Result<Done, Refusal> {
         let time = self.call_time();
         let answer = tokio::time::timeout(time, self.writer.send(intent.within(time))).await;
-        answer
-            .unwrap_or_else(|_| Err(Refusal::new(Code::Timeout, format_args!("no answer within {time:.1?}"))))
+        answer.unwrap_or_else(|_| Err(refusal!(Timeout, "no answer within {time:.1?}")))
     }
 }
 

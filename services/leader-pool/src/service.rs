@@ -3,7 +3,6 @@
 use std::{
     collections::{BTreeMap, HashMap},
     convert::Infallible,
-    sync::LazyLock,
     time::Duration,
 };
 
@@ -11,10 +10,9 @@ use futures::future::select_all;
 use kubebus_runtime::{
     Host, Key, StandaloneStore, Writer,
     bus::{Bucket, Bus, Member, Mirror, Record, Role, Roster, Task, Update, View},
-    metrics::{self, Gauge},
+    metrics,
     protocol::{
-        member::MemberState,
-        names::Name,
+        MemberState, Name,
         pool::{Candidacy, LeaseEntry, SECTION, SERVICE, lease_key},
     },
     telemetry::Check,
@@ -40,10 +38,10 @@ const MAX_LEASES: usize = 1024;
 /// Further Leases outside the pools' namespace are polled instead.
 const MAX_NAMED_FEEDS: usize = 128;
 
-static LEASES: LazyLock<Gauge<i64>> =
-    LazyLock::new(|| metrics::gauge("kubebus.pool.leases", "Leases that have candidates"));
-static CANDIDATES: LazyLock<Gauge<i64>> =
-    LazyLock::new(|| metrics::gauge("kubebus.pool.candidates", "Candidates in all pools"));
+metrics::declare! {
+    LEASES = gauge("kubebus.pool.leases", "Leases that have candidates");
+    CANDIDATES = gauge("kubebus.pool.candidates", "Candidates in all pools");
+}
 
 /// The flags of leader-pool.
 #[derive(Clone, Debug, clap::Args)]

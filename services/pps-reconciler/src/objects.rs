@@ -1,8 +1,8 @@
 //! References between objects, and the parts of pods and nodes that this worker reads.
 
 use std::collections::BTreeMap;
-use std::fmt;
 
+use derive_more::Display;
 use kubebus_runtime::{Key, Object};
 use serde::{Deserialize, Serialize};
 
@@ -10,7 +10,8 @@ use serde::{Deserialize, Serialize};
 pub(crate) type Strings = BTreeMap<String, String>;
 
 /// Names a workload within a namespace.
-#[derive(Clone, Debug, Default, Deserialize, Serialize, PartialEq)]
+#[derive(Clone, Debug, Default, Deserialize, Display, Serialize, PartialEq)]
+#[display("{kind} {name}")]
 #[serde(default, rename_all = "camelCase")]
 pub(crate) struct Reference {
     pub api_version: String,
@@ -42,12 +43,6 @@ impl Reference {
 
     pub fn to<T>(object: &Object<T>) -> Self {
         Self { api_version: object.api_version.clone(), kind: object.kind.clone(), name: object.name.clone() }
-    }
-}
-
-impl fmt::Display for Reference {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} {}", self.kind, self.name)
     }
 }
 

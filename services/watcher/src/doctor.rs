@@ -1,12 +1,7 @@
 //! What `kubebus doctor` learns through the watcher: CRDs and webhook configurations.
 
 use kubebus_kube::{Api, Failure, Found};
-use kubebus_protocol::{
-    feed::kind_name,
-    inspect::{Checkup, Finding},
-    profile::{Profile, Webhook},
-    reply::{Code, Refusal},
-};
+use kubebus_protocol::{Checkup, Code, Finding, Profile, Refusal, feed::kind_name, profile::Webhook};
 use serde_json::Value;
 
 pub(crate) async fn run(api: Api, profiles: &[Profile], checkup: Checkup) -> Result<Vec<Finding>, Refusal> {

@@ -3,8 +3,8 @@
 use kube::core::discovery::v2::APIGroupDiscovery;
 use kubebus_kube::Api;
 use kubebus_protocol::{
+    Code, Refusal,
     inspect::{Kind, Lookup},
-    reply::{Code, Refusal},
 };
 
 pub(crate) async fn look_up(api: Api, Lookup { spelling }: Lookup) -> Result<Vec<Kind>, Refusal> {

@@ -16,7 +16,7 @@ use futures::StreamExt;
 use kubebus_bus::{Bus, Claims, Host, Member, Owned, Role, Task, duration_within};
 pub use kubebus_kube::Error;
 use kubebus_kube::{Api, Identity};
-use kubebus_protocol::{member::ClaimRef, profile::Profile, reply::Done, shard::Spread};
+use kubebus_protocol::{ClaimRef, Done, Profile, Spread};
 use tokio::time::{Instant, MissedTickBehavior};
 
 use crate::wants::Wants;

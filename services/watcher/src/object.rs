@@ -1,11 +1,8 @@
 //! From the API server's JSON to a feed's message.
 
 use kubebus_bus::feed::Change;
-use kubebus_kube::Failure;
-use kubebus_protocol::{
-    codec,
-    feed::{Op, Outline},
-};
+use kubebus_kube::{Failure, strip_managed_fields};
+use kubebus_protocol::{Op, Outline, codec};
 use serde::Deserialize;
 use serde_json::{Map, Value, value::RawValue};
 
@@ -29,16 +26,13 @@ impl ObjectVersion {
     }
 
     /// The change that publishes `object`. It stays untyped, as a struct would drop fields that it does
-    /// not know. It gains the kind that list items lack, and loses `managedFields`, half of most objects.
+    /// not know. It gains the kind that list items lack, and loses `managedFields`.
     pub fn change(self, mut op: Op, object: &RawValue, api_version: &str, kind: &str) -> Change {
         let body = match serde_json::from_str::<Map<String, Value>>(object.get()) {
             Ok(mut fields) => {
                 fields.insert("apiVersion".into(), api_version.into());
                 fields.insert("kind".into(), kind.into());
-                fields
-                    .get_mut("metadata")
-                    .and_then(Value::as_object_mut)
-                    .map(|metadata| metadata.remove("managedFields"));
+                strip_managed_fields(fields.get_mut("metadata"));
                 codec::encode(&fields).ok()
             }
             Err(error) => {

@@ -8,7 +8,7 @@ use http::{Request, header::ACCEPT};
 use http_body_util::BodyExt;
 use kubebus_bus::{Task, feed::Change};
 use kubebus_kube::{Api, Failure, Resource, Status, query};
-use kubebus_protocol::feed::{Feed, Op};
+use kubebus_protocol::{Feed, Op};
 use kubebus_telemetry::trace;
 use serde::Deserialize;
 use serde_json::value::RawValue;
@@ -76,7 +76,7 @@ impl Source {
 
     async fn page(&self, parameters: &[(&str, &str)], metadata_only: bool) -> Result<Page, Failure> {
         let request = self.request(parameters, metadata_only.then_some("PartialObjectMetadataList"));
-        serde_json::from_slice(&self.api.call(request, LIST_TIME).await?.body).map_err(Failure::garbled)
+        self.api.call(request, LIST_TIME).await?.json()
     }
 
     /// One page of a consistent listing.

@@ -7,10 +7,7 @@ use std::{
 };
 
 use kubebus_kube::AllowList;
-use kubebus_protocol::{
-    feed::{Feed, Want},
-    reply::{Code, Refusal},
-};
+use kubebus_protocol::{Code, Feed, Refusal, Want, refusal};
 use tokio::{sync::Notify, time::Instant};
 
 const MAX_FEEDS: usize = 1000;
@@ -40,18 +37,12 @@ impl Wants {
         feed.validate().map_err(|error| Refusal::new(Code::Invalid, error))?;
         // NATS permissions grant a subject, so the body must not ask for something else.
         if feed.id().as_str() != id {
-            return Err(Refusal::new(
-                Code::Invalid,
-                format_args!("the id of this feed is {}, not {id}", feed.id()),
-            ));
+            return Err(refusal!(Invalid, "the id of this feed is {}, not {id}", feed.id()));
         }
         self.allowed.check(&feed.group, &feed.kind)?;
         let new = !self.feeds.contains_key(id);
         if new && self.feeds.len() >= MAX_FEEDS {
-            return Err(Refusal::new(
-                Code::Busy,
-                format_args!("the watcher has its limit of {MAX_FEEDS} feeds"),
-            ));
+            return Err(refusal!(Busy, "the watcher has its limit of {MAX_FEEDS} feeds"));
         }
         let wanted =
             self.feeds.entry(id.into()).or_insert_with(|| Wanted { feed, mark: Arc::default(), heard: now });

@@ -1,6 +1,6 @@
 //! The classes of intent that the writer treats differently.
 
-use kubebus_protocol::intent::{Intent, Verb};
+use kubebus_protocol::{Intent, Verb};
 
 /// Whether it is about a Lease. Those have a lane of their own.
 pub(crate) fn is_lease(intent: &Intent) -> bool {

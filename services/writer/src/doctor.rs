@@ -5,18 +5,10 @@
 use std::time::Duration;
 
 use futures::future::try_join_all;
-
-use kubebus_bus::Bus;
-use kubebus_kube::{Api, Failure, Right};
-use kubebus_protocol::{
-    inspect::{Checkup, Finding},
-    intent::Intent,
-    profile::{Grant, Profile},
-    reply::{Code, Refusal},
-};
+use kubebus_kube::{Api, Failure};
+use kubebus_protocol::{Checkup, Code, Finding, Intent, Profile, Refusal, Rule};
 use serde_json::Value;
 use tokio::time::Instant;
-use tokio_util::task::AbortOnDropHandle;
 
 use crate::{
     admit::Policy,
@@ -26,14 +18,7 @@ use crate::{
 const CALL_TIME: Duration = Duration::from_secs(12);
 const MAX_WORKERS: usize = 256;
 
-/// Answers checkups until the handle is dropped.
-pub(crate) fn start(bus: &Bus, api: &Api, policy: &Policy) -> AbortOnDropHandle<()> {
-    let api = api.clone();
-    let policy = policy.clone();
-    bus.answer("checkup", move |checkup| run(api.clone(), policy.clone(), checkup))
-}
-
-async fn run(api: Api, policy: Policy, mut checkup: Checkup) -> Result<Vec<Finding>, Refusal> {
+pub(crate) async fn run((api, policy): (Api, Policy), mut checkup: Checkup) -> Result<Vec<Finding>, Refusal> {
     checkup.workers.sort();
     checkup.workers.dedup();
     let mut findings = Vec::new();
@@ -81,9 +66,9 @@ async fn rights(api: &Api, profile: &Profile, user: Option<&str>) -> Result<Opti
 }
 
 /// The right, in words, if the user lacks it.
-async fn lack(api: &Api, user: Option<&str>, verb: &str, grant: Grant) -> Result<Option<String>, Failure> {
-    let Grant { group, resource, namespace, .. } = grant;
-    let allowed = api.allows(user, Right { verb, group, resource, namespace }, CALL_TIME).await?;
+async fn lack(api: &Api, user: Option<&str>, verb: &str, grant: Rule<'_>) -> Result<Option<String>, Failure> {
+    let Rule { group, resource, namespace, .. } = grant;
+    let allowed = api.allows(user, verb, grant, CALL_TIME).await?;
     let (resource, subresource) = resource.split_once('/').unwrap_or((resource, ""));
     let after =
         |before: &str, part: &str| if part.is_empty() { String::new() } else { format!("{before}{part}") };

@@ -7,11 +7,7 @@ use std::time::Duration;
 
 use hashlink::LruCache;
 use kubebus_bus::{Bucket, Bus, Roster, Verdict};
-use kubebus_protocol::{
-    member::ClaimRef,
-    names::Name,
-    reply::{Code, Refusal},
-};
+use kubebus_protocol::{ClaimRef, Name, Refusal, refusal};
 use parking_lot::Mutex;
 
 /// A worker often sends its first intent before the news of its claim gets here.
@@ -47,12 +43,8 @@ impl Fence {
         let verdict = view.borrow().check(claim);
         match verdict {
             Verdict::Held => Ok(()),
-            Verdict::Deposed => {
-                Err(Refusal::new(Code::Deposed, format_args!("{} no longer holds {name}", claim.member)))
-            }
-            Verdict::Unseen => {
-                Err(Refusal::new(Code::Retry, format_args!("the writer has not seen {name} being taken")))
-            }
+            Verdict::Deposed => Err(refusal!(Deposed, "{} no longer holds {name}", claim.member)),
+            Verdict::Unseen => Err(refusal!(Retry, "the writer has not seen {name} being taken")),
         }
     }
 }

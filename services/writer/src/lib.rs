@@ -21,11 +21,11 @@ use std::{sync::Arc, time::Duration};
 use kubebus_bus::{Claims, Host, Member, Role};
 pub use kubebus_kube::Error;
 use kubebus_kube::{Api, Identity};
-use kubebus_protocol::{intent::Intent, profile::Profile, shard::Spread};
+use kubebus_protocol::{Intent, Profile, Spread};
 pub use options::Options;
 
 use crate::{
-    admit::{Admission, Policy},
+    admit::Policy,
     guard::{Guards, HoldSync},
     pipeline::Pipeline,
     record::Recorder,
@@ -53,12 +53,12 @@ pub async fn run_with(
     let member = Member::join(&bus, host.member, env!("CARGO_PKG_VERSION"), false, &host.health);
     let _revoking = Claims::start(&member, Spread::Independent);
 
-    let policy = Policy::new(&options, profiles);
-    let _answering = doctor::start(&bus, &api, &policy);
-    let admission = Admission { policy, kinds: kubernetes.allow_kinds };
+    let policy = Policy::new(&options, kubernetes.allow_kinds, profiles);
+    let for_doctor = (api.clone(), policy.clone());
+    let _answering = bus.answer("checkup", move |checkup| doctor::run(for_doctor.clone(), checkup));
     let (recorder, auditing) = Recorder::start(bus.clone(), options.audit_age);
     let (guards, alarms) = Guards::new(bus.clone(), options.guards.clone().with_defaults(profiles));
-    let pipeline = Arc::new(Pipeline::new(&bus, &api, &options, admission, guards, recorder));
+    let pipeline = Arc::new(Pipeline::new(&bus, &api, &options, policy, guards, recorder));
     let mut holds = HoldSync::start(&pipeline.guards, api, &member).await?;
     if host.shutdown.run_until_cancelled(holds.load(&started)).await.is_none() {
         member.leave().await;
@@ -86,5 +86,5 @@ pub async fn run_with(
 /// For fuzzing: the body that the API server would get for an intent, unless that is refused.
 #[doc(hidden)]
 pub fn body_of(intent: &Intent) -> Option<serde_json::Value> {
-    admit::validate(intent).ok().map(|()| call::Call::of(intent).body)
+    admit::validate(intent).ok().map(|()| call::call_for(intent).body)
 }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use kubebus_bus::duration_within;
-use kubebus_protocol::names::Name;
+use kubebus_protocol::Name;
 
 use crate::guard::Limits;
 

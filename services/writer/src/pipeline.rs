@@ -15,13 +15,7 @@ use std::{convert::Infallible, sync::Arc};
 use async_nats::Message;
 use kubebus_bus::Bus;
 use kubebus_kube::Api;
-use kubebus_protocol::{
-    audit::Record,
-    diff::Diff,
-    intent::{Intent, Request, Verb},
-    names::Name,
-    reply::{Code, Done, Refusal},
-};
+use kubebus_protocol::{Code, Diff, Done, Intent, Name, Refusal, Request, Verb, audit::Record, refusal};
 use kubebus_telemetry::conventions;
 use serde_json::Value;
 use tokio::{
@@ -32,7 +26,7 @@ use tokio_util::task::TaskTracker;
 use tracing::Instrument;
 
 use crate::{
-    admit::Admission,
+    admit::{Policy, validate},
     call::{Caller, EarlierVersions, Executor},
     classify::{has_fields, is_heartbeat},
     fence::Fence,
@@ -46,7 +40,7 @@ type Outcome = Result<Done, Refusal>;
 
 /// The parts that an intent goes through, in that order.
 pub(crate) struct Pipeline {
-    pub admission: Admission,
+    pub policy: Policy,
     pub guards: Guards,
     lanes: Lanes,
     fence: Fence,
@@ -71,12 +65,12 @@ impl Pipeline {
         bus: &Bus,
         api: &Api,
         options: &Options,
-        admission: Admission,
+        policy: Policy,
         guards: Guards,
         recorder: Recorder,
     ) -> Self {
         Self {
-            admission,
+            policy,
             guards,
             lanes: Lanes::new(options),
             fence: Fence::new(bus.clone()),
@@ -106,7 +100,7 @@ impl Pipeline {
             telemetry::dropped(1, "reply-subject");
             return None;
         };
-        match self.admission.policy.check(&worker).and_then(|()| Bus::read_weighed::<Request>(message)) {
+        match self.policy.check(&worker).and_then(|()| Bus::read_weighed::<Request>(message)) {
             Ok((mut request, weight)) => {
                 conventions::consumed(&message.subject);
                 request.intent.dry_run |= request.shadow && request.intent.is_write();
@@ -121,19 +115,18 @@ impl Pipeline {
     }
 
     fn admit(&self, Incoming { worker, request, weight, .. }: &Incoming) -> Result<Ticket, Refusal> {
-        self.admission.check(&request.intent)?;
-        self.guards.admit(worker, &request.intent)?;
+        let intent = &request.intent;
+        validate(intent)?;
+        self.policy.kinds.check(intent.target.group(), &intent.target.kind)?;
+        self.guards.admit(worker, intent)?;
         self.lanes.of(request).enter(worker, *weight)
     }
 
     async fn carry_out(self: Arc<Self>, incoming: Incoming, ticket: Ticket) {
         let Incoming { worker, request, received, .. } = &incoming;
         let intent = &request.intent;
-        let caller = Caller {
-            worker,
-            user: self.admission.policy.user(worker),
-            deadline: *received + intent.timeout(),
-        };
+        let caller =
+            Caller { worker, user: self.policy.user(worker), deadline: *received + intent.timeout() };
         let mut findings = Findings::Nothing;
         let mut diff = None;
 
@@ -152,8 +145,7 @@ impl Pipeline {
             }
             outcome
         };
-        let late =
-            |_| Err(Refusal::new(Code::Timeout, format_args!("not done within {:?}", intent.timeout())));
+        let late = |_| Err(refusal!(Timeout, "not done within {:?}", intent.timeout()));
         let outcome = timeout_at(caller.deadline, steps).await.unwrap_or_else(late);
         drop(ticket);
 

@@ -1,17 +1,9 @@
 //! Sharing the slots for API calls between workers.
 
-use std::{
-    collections::HashMap,
-    sync::{Arc, LazyLock},
-    time::Duration,
-};
+use std::{collections::HashMap, sync::Arc, time::Duration};
 
-use kubebus_protocol::{
-    intent::Request,
-    names::Name,
-    reply::{Code, Refusal},
-};
-use kubebus_telemetry::metrics::{self, KeyValue, UpDownCounter};
+use kubebus_protocol::{Code, Name, Refusal, Request, refusal};
+use kubebus_telemetry::metrics::{self, KeyValue};
 use parking_lot::Mutex;
 use tokio::{
     sync::{Semaphore, SemaphorePermit},
@@ -27,9 +19,9 @@ const MAX_WORKERS: usize = 256;
 const SHADOW_SLOTS: usize = 8;
 const FULL_PAUSE: Duration = Duration::from_millis(250);
 
-static IN_LANES: LazyLock<UpDownCounter<i64>> = LazyLock::new(|| {
-    metrics::level("kubebus.queue.intents", "Intents that wait in the writer or are in flight")
-});
+metrics::declare! {
+    IN_LANES = level("kubebus.queue.intents", "Intents that wait in the writer or are in flight");
+}
 
 /// Leases and shadows have lanes of their own, so that no flood of other writes can delay a Lease, and no
 /// shadow can delay live work.
@@ -72,7 +64,7 @@ pub(crate) struct Ticket {
 }
 
 pub(crate) fn full(worker: &Name) -> Refusal {
-    Refusal::new(Code::Busy, format_args!("the writer's queue for {worker} is full")).after(FULL_PAUSE)
+    refusal!(Busy, "the writer's queue for {worker} is full").after(FULL_PAUSE)
 }
 
 impl Load {

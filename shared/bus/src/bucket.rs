@@ -6,12 +6,7 @@ use async_nats::{
     header::{NATS_EXPECTED_LAST_SUBJECT_SEQUENCE, NATS_MESSAGE_TTL},
     jetstream::stream::{Config, DiscardPolicy},
 };
-use kubebus_protocol::{
-    codec,
-    guard::SHADOW_SECTION,
-    names::Name,
-    reply::{Code, Done, Refusal},
-};
+use kubebus_protocol::{Code, Done, Name, Refusal, codec, guard::SHADOW_SECTION};
 use serde::{Serialize, de::DeserializeOwned};
 
 use crate::{Bus, Delivery, Error, Replay, Role, jetstream::TIMEOUT, protocol_headers};

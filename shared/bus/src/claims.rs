@@ -7,10 +7,7 @@ use std::{
 };
 
 use futures::future::join_all;
-use kubebus_protocol::{
-    member::{CLAIM_PREFIX, ClaimEntry, ClaimRef},
-    shard::{Spread, assign},
-};
+use kubebus_protocol::{ClaimEntry, ClaimRef, Spread, member::CLAIM_PREFIX, shard::assign};
 use tokio::{
     sync::{Notify, watch},
     time::Instant,

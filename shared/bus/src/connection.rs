@@ -11,11 +11,8 @@ use std::{
 use async_nats::{Client, ConnectErrorKind, Event, HeaderMap, Message, RequestErrorKind, ServerAddr};
 use bytes::Bytes;
 use kubebus_protocol::{
-    VERSION, codec,
+    Code, Name, Refusal, Reply, Subjects, VERSION, codec,
     header::{PROTOCOL, TRACEPARENT},
-    names::Name,
-    reply::{Code, Refusal, Reply},
-    subjects::Subjects,
     weight::{self, MAX_WEIGHT},
 };
 use kubebus_telemetry::{Check, Health};

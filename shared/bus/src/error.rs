@@ -1,7 +1,7 @@
 //! What can go wrong on the bus.
 
 use async_nats::ConnectError;
-use kubebus_protocol::{codec, names::InvalidName, reply::Refusal};
+use kubebus_protocol::{Refusal, codec, names::InvalidName};
 
 /// A failed use of the bus. Trying again may mend any but the first four variants.
 #[derive(Debug, thiserror::Error)]

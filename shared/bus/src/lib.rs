@@ -24,6 +24,11 @@ mod recent;
 mod replay;
 mod roster;
 
+use std::{
+    hash::{BuildHasher, Hash, RandomState},
+    sync::LazyLock,
+};
+
 pub use backoff::{Backoff, delay_after};
 pub use bucket::{Bucket, Entry};
 pub use claims::{Claim, Claims, Owned};
@@ -40,6 +45,12 @@ pub use replay::{Delivery, Replay};
 pub use roster::{Roster, Seen, Verdict, View};
 #[doc(hidden)]
 pub use {claims::Owned as Held, replay::Replay as Tail};
+
+/// A hash that stands for a value in this process's memory. Its key is random, so nobody can arrange a collision.
+pub fn hash(value: impl Hash) -> u64 {
+    static KEY: LazyLock<RandomState> = LazyLock::new(RandomState::new);
+    KEY.hash_one(value)
+}
 
 /// Twelve random lower-case letters and digits.
 pub fn random_id() -> String {

@@ -6,7 +6,7 @@
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
-use kubebus_protocol::member::{MEMBER_PREFIX, MemberEntry, MemberState};
+use kubebus_protocol::{MemberEntry, MemberState, member::MEMBER_PREFIX};
 use kubebus_telemetry::{Check, Health};
 use parking_lot::Mutex;
 use tokio::{
@@ -197,13 +197,13 @@ fn silent(
     let waited = |at: Instant, timeout| {
         view.synced && now.saturating_duration_since(at.max(me.steady_since)) >= timeout
     };
-    let present = view.members.iter().filter(|(_, seen)| {
+    let present = view.active().filter(|(_, seen)| {
         let timeout = if seen.entry.timeout_ms == 0 {
             own_timeout
         } else {
             Duration::from_millis(seen.entry.timeout_ms)
         };
-        seen.entry.state == MemberState::Active && waited(seen.at, timeout)
+        waited(seen.at, timeout)
     });
     let missing = view.claims.values().filter(|claim| {
         let holder = &claim.entry.member;

@@ -7,7 +7,7 @@ use std::{
 };
 
 use async_nats::{ConnectOptions, ServerAddr};
-use kubebus_protocol::names::Name;
+use kubebus_protocol::Name;
 use percent_encoding::percent_decode_str;
 
 use crate::Error;

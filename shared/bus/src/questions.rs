@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use futures::StreamExt;
-use kubebus_protocol::reply::{Code, Refusal};
+use kubebus_protocol::{Code, Refusal, refusal};
 use serde::{Serialize, de::DeserializeOwned};
 use tokio_util::task::AbortOnDropHandle;
 
@@ -23,9 +23,7 @@ impl Bus {
     ) -> Result<T, Error> {
         let subject = self.subjects().ask(self.identity().as_str(), service, question);
         match self.request(subject, body, None, ANSWER_TIME + Duration::from_secs(1)).await {
-            Err(Error::NoResponders(_)) => {
-                Err(Refusal::new(Code::Unavailable, format_args!("no {service} is running")).into())
-            }
+            Err(Error::NoResponders(_)) => Err(refusal!(Unavailable, "no {service} is running").into()),
             answer => answer,
         }
     }

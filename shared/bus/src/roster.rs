@@ -2,7 +2,10 @@
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
-use kubebus_protocol::member::{CLAIM_PREFIX, ClaimEntry, ClaimRef, MEMBER_PREFIX, MemberEntry, MemberState};
+use kubebus_protocol::{
+    ClaimEntry, ClaimRef, MemberEntry, MemberState,
+    member::{CLAIM_PREFIX, MEMBER_PREFIX},
+};
 use tokio::{sync::watch, time::Instant};
 
 use crate::{Bucket, Mirror, Record, Task, Update};
@@ -52,11 +55,15 @@ impl View {
         self.members.get(member).is_some_and(|seen| seen.entry.state != MemberState::Active)
     }
 
+    /// The members that have neither left nor been revoked, by id.
+    pub fn active(&self) -> impl Iterator<Item = (&String, &Seen<MemberEntry>)> {
+        self.members.iter().filter(|(_, seen)| seen.entry.state == MemberState::Active)
+    }
+
     /// The members that should be given claims.
     pub fn eligible(&self) -> Vec<&str> {
-        let active = || self.members.iter().filter(|(_, seen)| seen.entry.state == MemberState::Active);
-        let all_cold = active().all(|(_, seen)| seen.entry.cold);
-        active().filter(|(_, seen)| all_cold || !seen.entry.cold).map(|(id, _)| id.as_str()).collect()
+        let all_cold = self.active().all(|(_, seen)| seen.entry.cold);
+        self.active().filter(|(_, seen)| all_cold || !seen.entry.cold).map(|(id, _)| id.as_str()).collect()
     }
 
     /// Judges a claim.

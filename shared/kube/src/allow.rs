@@ -2,10 +2,7 @@
 
 use std::str::FromStr;
 
-use kubebus_protocol::{
-    feed::{Feed, kind_name},
-    reply::{Code, Refusal},
-};
+use kubebus_protocol::{Feed, Refusal, feed::kind_name, refusal};
 
 /// Patterns such as `Pod`, `Deployment.apps`, `*.apps` and `*`. No wildcard covers `Secret`.
 #[derive(Clone, Debug)]
@@ -38,10 +35,7 @@ impl AllowList {
         if self.0.contains(&name) || (name != "Secret" && self.0.iter().any(covers)) {
             return Ok(());
         }
-        Err(Refusal::new(
-            Code::NotAllowed,
-            format_args!("{name} may not reach the bus; to allow it, add it to --allow-kinds"),
-        ))
+        Err(refusal!(NotAllowed, "{name} may not reach the bus; to allow it, add it to --allow-kinds"))
     }
 }
 

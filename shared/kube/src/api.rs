@@ -3,7 +3,7 @@
 use std::{error::Error as _, time::Duration};
 
 use bytes::Bytes;
-use http::{Request, Response, header};
+use http::{Method, Request, Response, header};
 use http_body_util::{BodyExt, Limited};
 use hyper_util::{
     client::legacy::{Builder, connect::HttpConnector},
@@ -17,6 +17,7 @@ use kube::{
 use kubebus_telemetry::conventions::HttpCall;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::{Deserialize, de::DeserializeOwned};
+use serde_json::Value;
 
 use crate::{Error, Options};
 
@@ -29,6 +30,40 @@ const MAX_ANSWER: usize = 1 << 30;
 pub struct Api {
     client: Client,
     server: http::Uri,
+}
+
+/// A request, less its URI and its user. The default is a get.
+#[derive(Debug, Default, PartialEq)]
+pub struct Call {
+    /// The HTTP method.
+    pub method: Method,
+    /// The media type of the body, unless that is plain JSON.
+    pub content_type: Option<&'static str>,
+    /// The body; null for none.
+    pub body: Value,
+}
+
+impl Call {
+    /// A create.
+    pub fn post(body: Value) -> Self {
+        Self { method: Method::POST, content_type: None, body }
+    }
+
+    /// A JSON merge patch.
+    pub fn merge_patch(body: Value) -> Self {
+        Self { method: Method::PATCH, content_type: Some("application/merge-patch+json"), body }
+    }
+
+    /// The request to `uri`, which impersonates `user` if there is one.
+    pub fn to(self, uri: &str, user: Option<&str>) -> http::Result<Request<Vec<u8>>> {
+        let content_type = self.content_type.unwrap_or("application/json");
+        let mut request =
+            Request::builder().method(self.method).uri(uri).header(header::CONTENT_TYPE, content_type);
+        if let Some(user) = user {
+            request = request.header("Impersonate-User", user);
+        }
+        request.body(if self.body.is_null() { Vec::new() } else { self.body.to_string().into_bytes() })
+    }
 }
 
 /// A successful answer.
@@ -63,6 +98,13 @@ pub struct Status {
 #[serde(default)]
 struct Details {
     name: String,
+}
+
+impl Answer {
+    /// The body, read as JSON.
+    pub fn json<T: DeserializeOwned>(&self) -> Result<T, Failure> {
+        serde_json::from_slice(&self.body).map_err(Failure::garbled)
+    }
 }
 
 impl Status {
@@ -107,13 +149,17 @@ pub fn query(parameters: &[(&str, &str)]) -> String {
     if pairs.is_empty() { String::new() } else { format!("?{}", pairs.join("&")) }
 }
 
+/// Removes `managedFields`, which are half of most objects, from an object's metadata.
+pub fn strip_managed_fields(metadata: Option<&mut Value>) {
+    metadata.and_then(Value::as_object_mut).map(|metadata| metadata.remove("managedFields"));
+}
+
 async fn load(options: &Options) -> Result<Config, Box<dyn std::error::Error>> {
     let choice = KubeConfigOptions { context: options.context.clone(), ..Default::default() };
-    let from_variable = std::env::var_os("KUBECONFIG").is_some_and(|paths| !paths.is_empty());
     Ok(match &options.kubeconfig {
         Some(path) => Config::from_custom_kubeconfig(Kubeconfig::read_from(path)?, &choice).await?,
         // A broken KUBECONFIG must not fall back to the pod's ServiceAccount, which may be another cluster's.
-        None if from_variable || choice.context.is_some() => Config::from_kubeconfig(&choice).await?,
+        None if options.names_a_cluster() => Config::from_kubeconfig(&choice).await?,
         None => Config::infer().await?,
     })
 }
@@ -234,8 +280,8 @@ impl Api {
 
     /// Gets a small JSON document, or `None` for a 404.
     pub async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<Option<T>, Failure> {
-        match self.call(Request::get(path).body(Vec::new()), SHORT_CALL).await {
-            Ok(answer) => serde_json::from_slice(&answer.body).map_err(Failure::garbled),
+        match self.call(Call::default().to(path, None), SHORT_CALL).await {
+            Ok(answer) => answer.json(),
             Err(failure) if failure.code() == 404 => Ok(None),
             Err(failure) => Err(failure),
         }
@@ -243,7 +289,7 @@ impl Api {
 
     /// Fails unless the server is ready. If it does not let us read `/readyz`, it counts as ready.
     pub(crate) async fn check_ready(&self) -> Result<(), Failure> {
-        match self.call(Request::get("/readyz").body(Vec::new()), SHORT_CALL).await {
+        match self.call(Call::default().to("/readyz", None), SHORT_CALL).await {
             Err(failure) if failure.code() >= 500 => {
                 Err(Failure::Unreachable("the API server is not ready".into()))
             }

@@ -106,10 +106,7 @@ impl Api {
         let mut groups = Vec::new();
         for root in ["/api", "/apis"] {
             let request = Request::get(root).header(ACCEPT, ACCEPT_AGGREGATED_DISCOVERY_V2).body(Vec::new());
-            let answer = self.call(request, SHORT_CALL).await?;
-            let list: APIGroupDiscoveryList =
-                serde_json::from_slice(&answer.body).map_err(Failure::garbled)?;
-            groups.extend(list.items);
+            groups.extend(self.call(request, SHORT_CALL).await?.json::<APIGroupDiscoveryList>()?.items);
         }
         Ok(groups)
     }

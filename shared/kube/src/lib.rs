@@ -9,9 +9,8 @@ mod identity;
 
 use std::path::PathBuf;
 
-pub use access::Right;
 pub use allow::AllowList;
-pub use api::{Answer, Api, Failure, Status, query};
+pub use api::{Answer, Api, Call, Failure, Status, query, strip_managed_fields};
 pub use discovery::{Found, Resource};
 pub use identity::Identity;
 
@@ -30,6 +29,14 @@ pub struct Options {
     /// Kinds that workers may use: Pod, Deployment.apps, *.apps or *. Only its own name allows Secret
     #[arg(long, env = "KUBEBUS_ALLOW_KINDS", default_value = "*", value_name = "KINDS")]
     pub allow_kinds: AllowList,
+}
+
+impl Options {
+    /// Whether a flag or a variable chooses the cluster, so that it is not left to a default.
+    pub fn names_a_cluster(&self) -> bool {
+        let from_variable = std::env::var_os("KUBECONFIG").is_some_and(|paths| !paths.is_empty());
+        from_variable || self.kubeconfig.is_some() || self.context.is_some()
+    }
 }
 
 /// Why the watcher or the writer cannot run. A server that is down is no error: they wait for it.

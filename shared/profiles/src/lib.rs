@@ -3,7 +3,7 @@
 //! They are here, and not in the workers' own crates, because no service depends on another, and a program
 //! that calls `kubebus_writer::run` or `kubebus_watcher::run` relies on getting these.
 
-use kubebus_protocol::profile::{Grant, Profile, Webhook};
+use kubebus_protocol::{Profile, Rule, profile::Webhook};
 use serde_json::{Value, json};
 
 /// Every built-in worker.
@@ -19,7 +19,7 @@ pub const BUILT_IN: &[Profile] = &[
 ];
 
 const CLUSTER_AGGREGATOR: Profile = Profile {
-    grants: &[Grant::new(&["patch"], "cluster.x-k8s.io", "clusters/status")],
+    grants: &[Rule::new(&["patch"], "cluster.x-k8s.io", "clusters/status")],
     custom_kinds: &[["cluster.x-k8s.io", "v1beta2", "Cluster"]],
     ..Profile::bulk("cluster-aggregator")
 };
@@ -32,20 +32,20 @@ const LEADER_POOL: Profile = Profile {
 const LEASE_RENEWER: Profile = Profile {
     harm_of_pause: Some("its Leases are not renewed, so its nodes will become NotReady"),
     grants: &[
-        Grant {
+        Rule {
             namespace: "kube-node-lease",
-            ..Grant::new(&["get", "create", "update"], "coordination.k8s.io", "leases")
+            ..Rule::new(&["get", "create", "update"], "coordination.k8s.io", "leases")
         },
-        Grant::new(&["patch"], "", "nodes/status"),
+        Rule::new(&["patch"], "", "nodes/status"),
     ],
     ..Profile::bulk("lease-renewer")
 };
 
 const POD_SIMULATOR: Profile = Profile {
     grants: &[
-        Grant::new(&["patch"], "", "pods/status"),
-        Grant::new(&["delete"], "", "pods"),
-        Grant::new(&["get"], "", "nodes"),
+        Rule::new(&["patch"], "", "pods/status"),
+        Rule::new(&["delete"], "", "pods"),
+        Rule::new(&["get"], "", "nodes"),
     ],
     ..Profile::bulk("pod-simulator")
 };
@@ -57,9 +57,9 @@ const PPS_RECONCILER: Profile = Profile {
     // It deletes one PersistentPodState for each workload that stops asking for one.
     delete_limit: 2000,
     grants: &[
-        Grant::new(&["get", "create", "patch", "delete"], "apps.kruise.io", "persistentpodstates"),
-        Grant::new(&["patch"], "apps.kruise.io", "persistentpodstates/status"),
-        Grant::new(&["get"], "apps", "statefulsets"),
+        Rule::new(&["get", "create", "patch", "delete"], "apps.kruise.io", "persistentpodstates"),
+        Rule::new(&["patch"], "apps.kruise.io", "persistentpodstates/status"),
+        Rule::new(&["get"], "apps", "statefulsets"),
     ],
     custom_kinds: &[["apps.kruise.io", "", "PersistentPodState"]],
     webhooks: &[

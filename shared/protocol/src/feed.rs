@@ -2,7 +2,9 @@
 
 use std::{collections::BTreeMap, fmt, time::Duration};
 
+use derive_more::Display;
 use serde::{Deserialize, Serialize};
+use strum::IntoStaticStr;
 
 pub use crate::target::{Invalid, kind_name, split_api_version};
 use crate::{
@@ -144,19 +146,13 @@ impl fmt::Display for Feed {
 }
 
 /// A feed's name in subjects, stream names and claims.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Display, Serialize)]
 pub struct FeedId(String);
 
 impl FeedId {
     /// The id as text.
     pub fn as_str(&self) -> &str {
         &self.0
-    }
-}
-
-impl fmt::Display for FeedId {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0)
     }
 }
 
@@ -179,7 +175,8 @@ impl Want {
 }
 
 /// What a message in a feed's stream is.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, IntoStaticStr)]
+#[strum(serialize_all = "kebab-case")]
 pub enum Op {
     /// The object's current state.
     Put,
@@ -194,12 +191,7 @@ pub enum Op {
 impl Op {
     /// The value of the operation header.
     pub fn as_str(self) -> &'static str {
-        match self {
-            Self::Put => "put",
-            Self::Delete => "delete",
-            Self::Withheld => "withheld",
-            Self::Mark => "mark",
-        }
+        self.into()
     }
 
     /// Reads the operation header.
@@ -236,8 +228,9 @@ impl Outline {
 }
 
 /// What the watcher knows about a feed.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, IntoStaticStr)]
 #[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case")]
 #[non_exhaustive]
 pub enum FeedState {
     /// The stream holds every object, and the watch is open.
@@ -260,12 +253,7 @@ impl FeedState {
 
     /// The state as it is spelled on the wire.
     pub fn as_str(self) -> &'static str {
-        match self {
-            Self::Live => "live",
-            Self::NotServed => "not-served",
-            Self::Forbidden => "forbidden",
-            Self::Syncing => "syncing",
-        }
+        self.into()
     }
 }
 

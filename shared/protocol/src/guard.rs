@@ -45,6 +45,11 @@ impl Hold {
     pub fn new(by: HeldBy, reason: &str, since: Option<Timestamp>) -> Self {
         Self { by, reason: reason[..reason.floor_char_boundary(256)].into(), since }
     }
+
+    /// What to tell an operator about the worker that has this hold.
+    pub fn explain(&self, worker: &Name) -> String {
+        format!("{worker} is {self}; `kubebus resume {worker}` lets it write")
+    }
 }
 
 impl fmt::Display for Hold {
@@ -156,10 +161,7 @@ impl Report {
 
     /// A sentence for each thing that an operator should know. They hold text from objects.
     pub fn lines(&self) -> Vec<String> {
-        let holds = self
-            .holds
-            .iter()
-            .map(|(worker, hold)| format!("{worker} is {hold}; `kubebus resume {worker}` lets it write"));
+        let holds = self.holds.iter().map(|(worker, hold)| hold.explain(worker));
         let more = (self.more_fights > 0).then(|| format!("and {} more fights", self.more_fights));
         let problem = (!self.problem.is_empty()).then(|| self.problem.clone());
         holds.chain(self.fights.iter().map(Fight::to_string)).chain(more).chain(problem).collect()

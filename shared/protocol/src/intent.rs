@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
+use strum::IntoStaticStr;
 
 use crate::member::ClaimRef;
 pub use crate::target::Target;
@@ -14,11 +15,13 @@ pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
 pub const MAX_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// What an intent does.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize, IntoStaticStr)]
 #[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case")]
 #[non_exhaustive]
 pub enum Verb {
     /// Reads the object from the API server, not from a cache.
+    #[default]
     Get,
     /// Creates the object in the body.
     Create,
@@ -37,15 +40,7 @@ pub enum Verb {
 impl Verb {
     /// The verb as it is spelled on the wire.
     pub fn as_str(self) -> &'static str {
-        match self {
-            Self::Get => "get",
-            Self::Create => "create",
-            Self::Replace => "replace",
-            Self::Patch => "patch",
-            Self::Apply => "apply",
-            Self::Delete => "delete",
-            Self::Event => "event",
-        }
+        self.into()
     }
 
     /// Whether it changes an existing object, and so must name the uid and resourceVersion that were read.
@@ -84,7 +79,7 @@ fn is_default<T: Default + PartialEq>(value: &T) -> bool {
 }
 
 /// One call to the API server, as data.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 #[must_use = "an intent does nothing until it is in a plan or is sent"]
 pub struct Intent {
@@ -130,21 +125,7 @@ pub struct Intent {
 impl Intent {
     /// An intent with no options. A verb that changes an existing object also needs [`Self::against`].
     pub fn new(verb: Verb, target: Target, body: Value) -> Self {
-        Self {
-            verb,
-            target,
-            body,
-            subresource: String::new(),
-            patch_type: PatchType::Merge,
-            uid: String::new(),
-            resource_version: String::new(),
-            dry_run: false,
-            force: false,
-            return_object: false,
-            heartbeat: false,
-            reason: String::new(),
-            timeout_ms: 0,
-        }
+        Self { verb, target, body, ..Self::default() }
     }
 
     /// Reads an object afresh.
@@ -281,7 +262,7 @@ impl Cause {
 }
 
 /// The message sent to the writer: an intent, and who sends it why.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Request {
     /// What to do.
@@ -305,7 +286,6 @@ pub struct Request {
 
 impl From<Intent> for Request {
     fn from(intent: Intent) -> Self {
-        let (key, version) = Default::default();
-        Self { intent, claim: None, cause: Cause::default(), key, version, shadow: false }
+        Self { intent, ..Self::default() }
     }
 }

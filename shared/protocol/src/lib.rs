@@ -25,6 +25,20 @@ pub mod subjects;
 mod target;
 pub mod weight;
 
+pub use diff::Diff;
+pub use feed::{Feed, FeedId, FeedState, Mark, Op, Outline, Want};
+pub use guard::{Fight, HeldBy, Hold, Order};
+pub use inspect::{Checkup, Finding};
+pub use intent::{Cause, Intent, PatchType, Request, Target, Verb};
+pub use member::{ClaimEntry, ClaimRef, MemberEntry, MemberState};
+pub use names::Name;
+pub use path::FieldPath;
+pub use profile::{Profile, Rule};
+pub use reply::{Code, Done, Refusal, Reply};
+pub use selector::Selector;
+pub use shard::Spread;
+pub use subjects::Subjects;
+
 /// The major version of the protocol, sent in [`header::PROTOCOL`].
 pub const VERSION: u32 = 1;
 

@@ -1,7 +1,8 @@
 //! Names of clusters and workers, and the escaping of Kubernetes names into subject tokens.
 
-use std::{fmt, fmt::Write, str::FromStr};
+use std::{fmt::Write, str::FromStr};
 
+use derive_more::Display;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
@@ -10,7 +11,7 @@ const MAX_TOKEN: usize = 768;
 
 /// The name of a cluster, a worker or a service: a DNS label, so it is safe in subjects, stream names
 /// and ServiceAccount names as it stands.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Display, Serialize, Deserialize)]
 #[serde(try_from = "String")]
 pub struct Name(String);
 
@@ -42,23 +43,32 @@ impl FromStr for Name {
     }
 }
 
-impl fmt::Display for Name {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0)
-    }
-}
-
 /// Whether `text` is a DNS label, as namespaces and API versions are.
 pub fn is_label(text: &str) -> bool {
-    (1..=63).contains(&text.len())
-        && text.bytes().all(|b| b.is_ascii_lowercase() || b.is_ascii_digit() || b == b'-')
-        && !text.starts_with('-')
-        && !text.ends_with('-')
+    text.len() <= 63 && !text.contains('.') && is_object_name(text)
 }
 
 /// Whether `text` is DNS labels joined by dots, as API groups are.
 pub fn is_subdomain(text: &str) -> bool {
     text.len() <= 253 && text.split('.').all(is_label)
+}
+
+/// Whether `text` can be the name of a pod, a node or a Lease. Unlike in a DNS name, a part between two dots
+/// may have any length.
+pub fn is_object_name(text: &str) -> bool {
+    let edge = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit();
+    let part = |part: &str| {
+        part.starts_with(edge) && part.ends_with(edge) && part.chars().all(|c| edge(c) || c == '-')
+    };
+    text.len() <= 253 && text.split('.').all(part)
+}
+
+/// Whether `text` can be the value of a Kubernetes label. It may be empty.
+pub fn is_label_value(text: &str) -> bool {
+    let inner = |c: char| "-_.".contains(c);
+    text.len() <= 63
+        && text.trim_matches(inner) == text
+        && text.chars().all(|c| c.is_ascii_alphanumeric() || inner(c))
 }
 
 /// Escapes any name into one subject token, which is also a valid KV key.
@@ -105,10 +115,7 @@ pub fn token(name: &str) -> String {
 
 /// The SHA-256 of `bytes` in lower-case hex.
 pub fn sha256_hex(bytes: &[u8]) -> String {
-    Sha256::digest(bytes).iter().fold(String::with_capacity(64), |mut hex, byte| {
-        _ = write!(hex, "{byte:02x}");
-        hex
-    })
+    hex::encode(Sha256::digest(bytes))
 }
 
 #[cfg(test)]

@@ -1,7 +1,6 @@
 //! The path of a field within an object.
 
-use std::fmt;
-
+use derive_more::{Display, From};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -10,7 +9,7 @@ use serde_json::Value;
 ///
 /// Paths are stored in audit records and sent between replicas as text. Only this type knows how that
 /// text is put together, so build and compare paths with its methods.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Display, From, Serialize, Deserialize)]
 pub struct FieldPath(String);
 
 impl FieldPath {
@@ -25,7 +24,7 @@ impl FieldPath {
     }
 
     /// An item of the list at this path, by its position, or `*` for all.
-    pub fn index(&self, position: impl fmt::Display) -> Self {
+    pub fn index(&self, position: impl std::fmt::Display) -> Self {
         Self(format!("{self}[{position}]"))
     }
 
@@ -47,18 +46,6 @@ impl FieldPath {
     /// The path as text.
     pub fn as_str(&self) -> &str {
         &self.0
-    }
-}
-
-impl From<String> for FieldPath {
-    fn from(text: String) -> Self {
-        Self(text)
-    }
-}
-
-impl fmt::Display for FieldPath {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0)
     }
 }
 

@@ -12,7 +12,10 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
-use crate::names::{is_label, is_subdomain, token};
+use crate::{
+    names::{is_label, is_object_name, is_subdomain, token},
+    target::Invalid,
+};
 
 /// The service that holds Leases for candidates, and owns the bucket.
 pub const SERVICE: &str = "leader-pool";
@@ -28,15 +31,11 @@ const MAX_NAME: usize = 58;
 
 /// A name, a version or a Lease that no pool can have.
 #[derive(Debug, thiserror::Error)]
-#[error("invalid {part} {value:?}: {expected}")]
-pub struct InvalidPool {
-    part: &'static str,
-    value: String,
-    expected: &'static str,
-}
+#[error(transparent)]
+pub struct InvalidPool(Invalid);
 
-fn require(valid: bool, part: &'static str, value: &str, expected: &'static str) -> Result<(), InvalidPool> {
-    if valid { Ok(()) } else { Err(InvalidPool { part, value: value.chars().take(100).collect(), expected }) }
+fn require(valid: bool, part: &'static str, value: &str, expected: &str) -> Result<(), InvalidPool> {
+    Invalid::unless(valid, part, value, expected).map_err(InvalidPool)
 }
 
 /// One election: a name, perhaps a version, and the Lease that decides it.
@@ -66,13 +65,7 @@ impl Pool {
     /// Uses the Lease of this name, as an existing election does.
     pub fn with_lease_name(self, name: &str) -> Result<Self, InvalidPool> {
         let expected = "use lower-case letters, digits, and inner hyphens and dots";
-        // Unlike a DNS name, an object's name may have labels of any length.
-        let label = |part: &str| {
-            let allowed = |byte: u8| byte.is_ascii_lowercase() || byte.is_ascii_digit() || byte == b'-';
-            !part.is_empty() && part.bytes().all(allowed) && part.trim_matches('-') == part
-        };
-        let valid = name.len() <= 253 && name.split('.').all(label);
-        require(valid, "Lease name", name, expected)?;
+        require(is_object_name(name), "Lease name", name, expected)?;
         Ok(Self { lease_name: Some(name.into()), ..self })
     }
 

@@ -20,7 +20,7 @@ pub struct Profile {
     /// What goes wrong while it is paused, which `kubebus pause` warns of.
     pub harm_of_pause: Option<&'static str>,
     /// The rights that it needs, whatever its flags.
-    pub grants: &'static [Grant],
+    pub grants: &'static [Rule<'static>],
     /// The group, version and kind of each custom kind whose status it writes. The version may be empty.
     pub custom_kinds: &'static [[&'static str; 3]],
     /// The admission webhooks that it answers.
@@ -58,20 +58,20 @@ impl Profile {
 
 /// One RBAC rule.
 #[derive(Clone, Copy, Debug)]
-pub struct Grant {
+pub struct Rule<'a> {
     /// Such as `get` and `patch`.
-    pub verbs: &'static [&'static str],
+    pub verbs: &'a [&'a str],
     /// The API group; empty for the core group.
-    pub group: &'static str,
+    pub group: &'a str,
     /// Such as `pods` or `pods/status`.
-    pub resource: &'static str,
+    pub resource: &'a str,
     /// Empty for all namespaces.
-    pub namespace: &'static str,
+    pub namespace: &'a str,
 }
 
-impl Grant {
+impl<'a> Rule<'a> {
     /// A rule for all namespaces.
-    pub const fn new(verbs: &'static [&'static str], group: &'static str, resource: &'static str) -> Self {
+    pub const fn new(verbs: &'a [&'a str], group: &'a str, resource: &'a str) -> Self {
         Self { verbs, group, resource, namespace: "" }
     }
 }

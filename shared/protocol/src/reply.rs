@@ -4,6 +4,7 @@ use std::{fmt, time::Duration};
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
+use strum::{Display, IntoStaticStr};
 
 use crate::diff::Diff;
 
@@ -79,8 +80,9 @@ pub struct Done {
 }
 
 /// Why a request was refused.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, Display, IntoStaticStr)]
 #[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case")]
 #[non_exhaustive]
 pub enum Code {
     /// The API server has no such object, or no such namespace to create it in.
@@ -123,24 +125,7 @@ pub enum Code {
 impl Code {
     /// The code as it is spelled on the wire.
     pub fn as_str(self) -> &'static str {
-        match self {
-            Self::NotFound => "not-found",
-            Self::AlreadyExists => "already-exists",
-            Self::Conflict => "conflict",
-            Self::Invalid => "invalid",
-            Self::Forbidden => "forbidden",
-            Self::NotAllowed => "not-allowed",
-            Self::NotServed => "not-served",
-            Self::TooLarge => "too-large",
-            Self::Deposed => "deposed",
-            Self::Retry => "retry",
-            Self::Busy => "busy",
-            Self::Held => "held",
-            Self::OverBudget => "over-budget",
-            Self::Fight => "fight",
-            Self::Timeout => "timeout",
-            Self::Unavailable => "unavailable",
-        }
+        self.into()
     }
 
     /// Whether the sender's view of the object is out of date.
@@ -160,12 +145,6 @@ impl Code {
     }
 }
 
-impl fmt::Display for Code {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.as_str())
-    }
-}
-
 /// A typed refusal.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, thiserror::Error)]
 #[error("{code}: {message}")]
@@ -182,6 +161,14 @@ pub struct Refusal {
     /// The API server's warnings.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub warnings: Vec<String>,
+}
+
+/// A [`Refusal`] with a formatted message: `refusal!(Busy, "the queue of {worker} is full")`.
+#[macro_export]
+macro_rules! refusal {
+    ($code:ident, $($message:tt)+) => {
+        $crate::Refusal::new($crate::Code::$code, format_args!($($message)+))
+    };
 }
 
 impl Refusal {

@@ -6,7 +6,7 @@ use std::{
     str::FromStr,
 };
 
-use crate::names::is_subdomain;
+use crate::names::{is_label_value, is_subdomain};
 
 /// Requirements that must all hold: `a=b`, `a!=b`, `a in (b,c)`, `a notin (b)`, `a`, `!a`, `a>1`, `a<1`.
 /// The empty selector matches everything. It displays in one canonical form.
@@ -51,22 +51,13 @@ impl Selector {
     }
 }
 
-fn is_value(text: &str) -> bool {
-    let edge = |c: char| c.is_ascii_alphanumeric();
-    text.is_empty()
-        || (text.len() <= 63
-            && text.starts_with(edge)
-            && text.ends_with(edge)
-            && text.chars().all(|c| edge(c) || "-_.".contains(c)))
-}
-
 fn is_key(text: &str) -> bool {
     let (prefix, name) = text.split_once('/').map_or((None, text), |(prefix, name)| (Some(prefix), name));
-    !name.is_empty() && is_value(name) && prefix.is_none_or(is_subdomain)
+    !name.is_empty() && is_label_value(name) && prefix.is_none_or(is_subdomain)
 }
 
 fn values<'a>(items: impl IntoIterator<Item = &'a str>) -> Option<BTreeSet<String>> {
-    items.into_iter().map(str::trim).map(|item| is_value(item).then(|| item.to_owned())).collect()
+    items.into_iter().map(str::trim).map(|item| is_label_value(item).then(|| item.to_owned())).collect()
 }
 
 fn requirement(text: &str) -> Option<(String, Test)> {

@@ -2,31 +2,24 @@
 //!
 //! A destination is a feed's id or a worker's write subject. An object's name is never a label.
 
-use std::{sync::LazyLock, time::Instant};
+use std::time::Instant;
 
 use axum::{extract::Request, middleware::Next, response::Response};
 use tracing::{Instrument, Span, field::Empty};
 
 use crate::{
-    metrics::{self, Counter, Histogram, KeyValue},
+    metrics::{self, KeyValue},
     trace,
 };
 
-static SENT: LazyLock<Counter<u64>> =
-    LazyLock::new(|| metrics::counter("messaging.client.sent.messages", "Changes and intents sent"));
-static CONSUMED: LazyLock<Counter<u64>> =
-    LazyLock::new(|| metrics::counter("messaging.client.consumed.messages", "Changes and intents received"));
-static SENDING: LazyLock<Histogram<f64>> = LazyLock::new(|| {
-    metrics::duration(
-        "messaging.client.operation.duration",
-        "From sending a batch or an intent to its answer",
-    )
-});
-static CALLS: LazyLock<Histogram<f64>> = LazyLock::new(|| {
-    metrics::duration("http.client.request.duration", "From calling the API server to its status line")
-});
-static REQUESTS: LazyLock<Histogram<f64>> =
-    LazyLock::new(|| metrics::duration("http.server.request.duration", "The time to answer a request"));
+metrics::declare! {
+    SENT = counter("messaging.client.sent.messages", "Changes and intents sent");
+    CONSUMED = counter("messaging.client.consumed.messages", "Changes and intents received");
+    SENDING = duration("messaging.client.operation.duration",
+        "From sending a batch or an intent to its answer");
+    CALLS = duration("http.client.request.duration", "From calling the API server to its status line");
+    REQUESTS = duration("http.server.request.duration", "The time to answer a request");
+}
 
 fn messaging(operation: &'static str, kind: &'static str, destination: &str) -> Vec<KeyValue> {
     vec![

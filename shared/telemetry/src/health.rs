@@ -1,17 +1,19 @@
 //! Readiness: named checks that log once when they fail and once when they recover.
 
-use std::{collections::BTreeMap, fmt, sync::Arc};
+use std::{
+    fmt,
+    sync::{Arc, Weak},
+};
 
 use parking_lot::Mutex;
 
 /// The readiness checks of a process. It is ready when there are some and none has a problem.
 #[derive(Clone, Default)]
-pub struct Health(Arc<Mutex<Checks>>);
+pub struct Health(Arc<Mutex<Vec<Weak<Condition>>>>);
 
-#[derive(Default)]
-struct Checks {
-    next_id: u64,
-    entries: BTreeMap<u64, (String, State)>,
+struct Condition {
+    name: String,
+    state: Mutex<State>,
 }
 
 #[derive(PartialEq)]
@@ -22,29 +24,27 @@ enum State {
 }
 
 /// One condition of readiness. It begins unmet, and counts until it is dropped.
-pub struct Check {
-    health: Health,
-    id: u64,
-}
+pub struct Check(Arc<Condition>);
 
 impl Health {
     /// Adds a check.
     pub fn check(&self, name: impl Into<String>) -> Check {
+        let condition =
+            Arc::new(Condition { name: name.into(), state: Mutex::new(State::Waiting("starting".into())) });
         let mut checks = self.0.lock();
-        checks.next_id += 1;
-        let id = checks.next_id;
-        checks.entries.insert(id, (name.into(), State::Waiting("starting".into())));
-        Check { health: self.clone(), id }
+        checks.retain(|check| check.strong_count() > 0);
+        checks.push(Arc::downgrade(&condition));
+        Check(condition)
     }
 
     /// What keeps the process from being ready, a line each.
     pub fn problems(&self) -> Vec<String> {
-        let checks = self.0.lock();
-        if checks.entries.is_empty() {
+        let checks = Vec::from_iter(self.0.lock().iter().filter_map(Weak::upgrade));
+        if checks.is_empty() {
             return vec!["not running".into()];
         }
-        let unmet = checks.entries.values().filter_map(|(name, state)| match state {
-            State::Waiting(why) | State::Failing(why) => Some(format!("{name}: {why}")),
+        let unmet = checks.iter().filter_map(|check| match &*check.state.lock() {
+            State::Waiting(why) | State::Failing(why) => Some(format!("{}: {why}", check.name)),
             State::Passing => None,
         });
         unmet.collect()
@@ -68,8 +68,8 @@ impl Check {
     }
 
     fn set(&self, new: State) {
-        let mut checks = self.health.0.lock();
-        let Some((name, state)) = checks.entries.get_mut(&self.id) else { return };
+        let name = &self.0.name;
+        let mut state = self.0.state.lock();
         match (&*state, &new) {
             (State::Failing(_), State::Waiting(_)) => return,
             (State::Failing(_), State::Passing) => tracing::info!("{name}: recovered"),
@@ -77,12 +77,6 @@ impl Check {
             _ => {}
         }
         *state = new;
-    }
-}
-
-impl Drop for Check {
-    fn drop(&mut self) {
-        self.health.0.lock().entries.remove(&self.id);
     }
 }
 

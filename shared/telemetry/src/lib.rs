@@ -2,6 +2,7 @@
 //!
 //! Call [`Telemetry::start`] first in `main`, and [`Telemetry::finish`] last.
 
+mod child;
 pub mod conventions;
 mod health;
 mod http;
@@ -13,6 +14,7 @@ pub mod trace;
 
 use std::net::SocketAddr;
 
+pub use child::die_with_parent;
 pub use health::{Check, Health};
 pub use log::LogFormat;
 pub use task::Task;

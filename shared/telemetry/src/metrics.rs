@@ -1,6 +1,6 @@
 //! Instruments, served on `/metrics` and exported over OTLP.
 //!
-//! Create them after [`Telemetry::start`](crate::Telemetry::start); a `LazyLock` does. Dots in a name
+//! Create them after [`Telemetry::start`](crate::Telemetry::start); [`declare!`] does. Dots in a name
 //! become underscores for Prometheus, a counter gains `_total` and a duration `_seconds`.
 
 pub use opentelemetry::{
@@ -40,3 +40,19 @@ pub fn duration(name: &'static str, description: &'static str) -> Histogram<f64>
         .with_boundaries(SECONDS.into())
         .build()
 }
+
+/// Declares instruments as statics that are made at their first use: `declare! { SENT = counter("sent", "Why"); }`.
+#[macro_export]
+#[doc(hidden)]
+macro_rules! declare_metrics {
+    (@counter) => { $crate::metrics::Counter<u64> };
+    (@gauge) => { $crate::metrics::Gauge<i64> };
+    (@level) => { $crate::metrics::UpDownCounter<i64> };
+    (@duration) => { $crate::metrics::Histogram<f64> };
+    ($($static:ident = $kind:ident($name:literal, $description:literal);)+) => {$(
+        static $static: std::sync::LazyLock<$crate::declare_metrics!(@$kind)> =
+            std::sync::LazyLock::new(|| $crate::metrics::$kind($name, $description));
+    )+};
+}
+#[doc(inline)]
+pub use declare_metrics as declare;

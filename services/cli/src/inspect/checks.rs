@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, time::Duration};
 
 use async_nats::jetstream::stream::{Info, PeerInfo, StorageType};
-use kubebus_protocol::{inspect::Finding, shard::SHARDS};
+use kubebus_protocol::{Finding, shard::SHARDS};
 use serde_json::Value;
 
 use super::{

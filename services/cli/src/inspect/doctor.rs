@@ -3,7 +3,7 @@
 use std::process::ExitCode;
 
 use kubebus_bus::{Bus, Error as BusError};
-use kubebus_protocol::inspect::{Checkup, Finding, Level};
+use kubebus_protocol::{Checkup, Finding, inspect::Level};
 
 use super::{
     Common, Format, checks, count,

@@ -2,7 +2,6 @@
 
 mod checks;
 mod doctor;
-
 pub mod print;
 mod snapshot;
 mod status;
@@ -14,9 +13,9 @@ use std::{io::ErrorKind, process::ExitCode};
 
 use kubebus_bus::Bus;
 use kubebus_protocol::{
+    Name,
     guard::OPERATOR,
     inspect::{Kind, Lookup},
-    names::Name,
 };
 
 use crate::Error;
@@ -97,6 +96,6 @@ fn text_of(namespace: &Option<Name>) -> &str {
 }
 
 /// `n` things, such as `1 replica` or `2 replicas`.
-fn count(n: usize, thing: &str) -> String {
+pub fn count(n: usize, thing: &str) -> String {
     format!("{n} {thing}{}", if n == 1 { "" } else { "s" })
 }

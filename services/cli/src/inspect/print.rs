@@ -6,7 +6,7 @@ use std::{
 };
 
 use comfy_table::{Table, presets::NOTHING};
-use kubebus_protocol::diff::Diff;
+use kubebus_protocol::Diff;
 use serde::Serialize;
 
 /// Control characters, and those that reorder or break a line.

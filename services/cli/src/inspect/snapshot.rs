@@ -5,12 +5,11 @@ use std::{collections::BTreeMap, time::Duration};
 use futures::StreamExt;
 use kubebus_bus::{Bucket, Bus, Error, StreamInfo};
 use kubebus_protocol::{
-    codec,
-    feed::{Feed, Mark, STALL_AFTER},
+    ClaimEntry, Feed, Mark, MemberEntry, MemberState, Name, codec,
+    feed::STALL_AFTER,
     guard::Report,
     inspect::{TRAFFIC, Traffic},
-    member::{CLAIM_PREFIX, ClaimEntry, MEMBER_PREFIX, MemberEntry, MemberState},
-    names::Name,
+    member::{CLAIM_PREFIX, MEMBER_PREFIX},
 };
 use kubebus_runtime::election::PoolStatus;
 use serde::Serialize;

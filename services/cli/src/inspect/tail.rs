@@ -10,14 +10,7 @@ use kubebus_bus::{
     Bus,
     feed::{Change, Sink, Status, feeds, follow},
 };
-use kubebus_protocol::{
-    codec,
-    diff::Diff,
-    feed::{Feed, FeedState, Mark, Op},
-    intent::Target,
-    names::Name,
-    selector::Selector,
-};
+use kubebus_protocol::{Diff, Feed, FeedState, Mark, Name, Op, Selector, Target, codec};
 use serde::Serialize;
 use serde_json::Value;
 use tokio::sync::oneshot;

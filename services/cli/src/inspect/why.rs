@@ -8,13 +8,7 @@ use std::{
 
 use jiff::SignedDuration;
 use kubebus_bus::{Bus, Replay};
-use kubebus_protocol::{
-    audit::Record,
-    codec,
-    inspect::Kind,
-    intent::{Target, Verb},
-    names::{Name, token},
-};
+use kubebus_protocol::{Name, Target, Verb, audit::Record, codec, inspect::Kind, names::token};
 use serde::Serialize;
 
 use super::{

@@ -2,28 +2,15 @@
 
 use jiff::Timestamp;
 use serde_json::Value;
+use strum::{AsRefStr, EnumString};
 
 use super::{items, text, timestamp};
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, AsRefStr, EnumString)]
 pub(crate) enum Status {
     True,
     False,
     Unknown,
-}
-
-impl Status {
-    pub(super) fn parse(text: &str) -> Option<Self> {
-        [Self::True, Self::False, Self::Unknown].into_iter().find(|status| status.as_str() == text)
-    }
-
-    pub(crate) fn as_str(self) -> &'static str {
-        match self {
-            Self::True => "True",
-            Self::False => "False",
-            Self::Unknown => "Unknown",
-        }
-    }
 }
 
 /// Whether True (positive) or False (negative) is a condition's good state.
@@ -51,7 +38,7 @@ impl Condition {
     /// Reads one entry of a list. A status that is none of the three reads as Unknown.
     pub(crate) fn read(entry: &Value) -> Self {
         Self {
-            status: entry["status"].as_str().and_then(Status::parse).unwrap_or(Status::Unknown),
+            status: entry["status"].as_str().and_then(|text| text.parse().ok()).unwrap_or(Status::Unknown),
             reason: text(&entry["reason"]).unwrap_or_default(),
             message: text(&entry["message"]).unwrap_or_default(),
             since: timestamp(&entry["lastTransitionTime"]),

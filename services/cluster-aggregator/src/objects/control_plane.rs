@@ -101,7 +101,7 @@ fn check(entry: &Value) -> Result<(), String> {
     if status.is_null() || status == "" {
         return Err(format!("status must be set for the {name} condition"));
     }
-    match status.as_str().and_then(Status::parse) {
+    match status.as_str().and_then(|text| text.parse::<Status>().ok()) {
         Some(_) => Ok(()),
         None => Err(format!("status for the {name} condition must be one of True, False, Unknown")),
     }

@@ -36,13 +36,18 @@ pub(super) fn control_plane(inputs: &Inputs) -> Option<Counters> {
 
 /// Upstream keeps the last value of a counter that the control plane stops reporting.
 fn keep_unreported(new: Counters, old: &Counters) -> Counters {
+    combine(new, old, Option::or)
+}
+
+/// Combines each counter of `a` with that of `b`. The versions are those of `a`.
+fn combine(a: Counters, b: &Counters, with: fn(Option<i32>, Option<i32>) -> Option<i32>) -> Counters {
     Counters {
-        desired: new.desired.or(old.desired),
-        replicas: new.replicas.or(old.replicas),
-        ready: new.ready.or(old.ready),
-        available: new.available.or(old.available),
-        up_to_date: new.up_to_date.or(old.up_to_date),
-        versions: new.versions,
+        desired: with(a.desired, b.desired),
+        replicas: with(a.replicas, b.replicas),
+        ready: with(a.ready, b.ready),
+        available: with(a.available, b.available),
+        up_to_date: with(a.up_to_date, b.up_to_date),
+        versions: a.versions,
     }
 }
 
@@ -67,18 +72,9 @@ fn of_machines<'a>(machines: impl Iterator<Item = &'a Machine>) -> Counters {
 }
 
 fn sum(parts: impl IntoIterator<Item = Counters>) -> Counters {
-    let add = |total: &mut Option<i32>, part: Option<i32>| {
-        if let Some(part) = part {
-            *total = Some(total.unwrap_or(0).saturating_add(part));
-        }
-    };
     let mut total = Counters::default();
     for part in parts {
-        add(&mut total.desired, part.desired);
-        add(&mut total.replicas, part.replicas);
-        add(&mut total.ready, part.ready);
-        add(&mut total.available, part.available);
-        add(&mut total.up_to_date, part.up_to_date);
+        total = combine(total, &part, |a, b| a.into_iter().chain(b).reduce(i32::saturating_add));
         total.versions.extend(part.versions);
     }
     Counters { versions: versions::sum(total.versions), ..total }

@@ -137,7 +137,7 @@ fn block(counters: &Counters) -> Value {
 }
 
 fn is_current(old: &Value, new: &Condition, generation: i64) -> bool {
-    old["status"] == new.status.as_str()
+    old["status"] == new.status.as_ref()
         && old["reason"] == new.reason
         && old["message"] == new.message
         && old["observedGeneration"] == generation
@@ -145,13 +145,13 @@ fn is_current(old: &Value, new: &Condition, generation: i64) -> bool {
 
 fn entry(name: &str, new: &Condition, old: Option<&Value>, inputs: &Inputs) -> Value {
     let kept =
-        old.filter(|old| old["status"] == new.status.as_str()).and_then(|old| old.get("lastTransitionTime"));
+        old.filter(|old| old["status"] == new.status.as_ref()).and_then(|old| old.get("lastTransitionTime"));
     // An offset can carry a time out of the years that RFC 3339 can write in UTC.
     let copied = new.since.filter(|since| *since >= GO_ZERO);
     let moved = || copied.unwrap_or(inputs.now).strftime("%Y-%m-%dT%H:%M:%SZ").to_string().into();
     json!({
         "type": name,
-        "status": new.status.as_str(),
+        "status": new.status.as_ref(),
         "reason": new.reason,
         "message": new.message,
         "observedGeneration": inputs.cluster.generation,

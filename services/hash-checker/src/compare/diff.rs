@@ -1,9 +1,9 @@
 //! Where a mirror pod agrees neither with its manifest nor with what the server would make of that today.
 
 use std::collections::{BTreeSet, HashMap, VecDeque};
-use std::fmt;
 
-use kubebus_runtime::protocol::path::FieldPath;
+use derive_more::Display;
+use kubebus_runtime::protocol::FieldPath;
 use serde_json::Value;
 
 use crate::manifest::{entries, items};
@@ -12,16 +12,21 @@ use crate::path::Path;
 /// Maps whose entries are reported one by one, even where one side lacks the whole map.
 const OPEN: [&str; 3] = ["limits", "nodeSelector", "requests"];
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, Display, PartialEq)]
 pub(crate) enum How {
+    #[display("changed")]
     Changed,
+    #[display("in another order")]
     Reordered,
+    #[display("only in the manifest")]
     OnlyInManifest,
+    #[display("only in the mirror")]
     OnlyInMirror,
 }
 
 /// Values are left out: they may be private, and findings become Events.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Display, PartialEq)]
+#[display("{path} ({how})")]
 pub(crate) struct Difference {
     /// Items are numbered as in the mirror pod, unless it lacks them.
     pub path: FieldPath,
@@ -34,18 +39,6 @@ impl Difference {
     fn at(path: &Path<'_>, how: How) -> Self {
         let is_command = matches!(path.last_field(), "command" | "args");
         Self { path: path.to_string().into(), how, is_command }
-    }
-}
-
-impl fmt::Display for Difference {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let how = match self.how {
-            How::Changed => "changed",
-            How::Reordered => "in another order",
-            How::OnlyInManifest => "only in the manifest",
-            How::OnlyInMirror => "only in the mirror",
-        };
-        write!(f, "{} ({how})", self.path)
     }
 }
 

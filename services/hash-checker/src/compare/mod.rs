@@ -5,7 +5,7 @@ mod diff;
 #[cfg(test)]
 mod tests;
 
-use kubebus_runtime::protocol::path::FieldPath;
+use kubebus_runtime::protocol::FieldPath;
 use serde_json::Value;
 
 pub(crate) use self::diff::{Difference, How};

@@ -19,7 +19,6 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
 use self::clean::{Quantities, clean};
-pub(crate) use self::validate::is_object_name;
 use self::yaml::Document;
 use crate::annotation;
 use crate::path::Path;

@@ -5,7 +5,7 @@
 
 use std::collections::BTreeSet;
 
-use kubebus_runtime::protocol::names::is_label;
+use kubebus_runtime::protocol::names::{is_label, is_label_value, is_object_name};
 use serde_json::Value;
 
 use super::{CONTAINER_LISTS, Error, entries, items, quantity, text_of};
@@ -76,7 +76,7 @@ fn metadata(metadata: &Value, path: &Path<'_>) -> Result<(), Error> {
     require(valid, &path.field("name"), "must be at most 251 lower-case letters, digits, dashes and dots")?;
     require(metadata["namespace"].as_str().is_none_or(is_label), &path.field("namespace"), LABEL)?;
     for (key, value) in entries(&metadata["labels"]) {
-        let valid = is_qualified(key) && (value == "" || is_word(text_of(value)));
+        let valid = is_qualified(key) && value.as_str().is_some_and(is_label_value);
         require(valid, &path.field("labels").field(key), "is not a valid label")?;
     }
     let path = path.field("annotations");
@@ -172,24 +172,7 @@ fn require(is_met: bool, path: &Path<'_>, rule: &str) -> Result<(), Error> {
     if is_met { Ok(()) } else { Err(Error::invalid(path, rule)) }
 }
 
-/// Whether `text` can be the name of a pod or a node. `names::is_subdomain` would refuse a part of over 63
-/// characters, which the kubelet accepts.
-pub(crate) fn is_object_name(text: &str) -> bool {
-    let edge = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit();
-    let part = |part: &str| {
-        part.starts_with(edge) && part.ends_with(edge) && part.chars().all(|c| edge(c) || c == '-')
-    };
-    text.len() <= 253 && text.split('.').all(part)
-}
-
-fn is_word(text: &str) -> bool {
-    let edge = |c: char| c.is_ascii_alphanumeric();
-    text.len() <= 63
-        && text.starts_with(edge)
-        && text.ends_with(edge)
-        && text.chars().all(|c| edge(c) || "-_.".contains(c))
-}
-
 fn is_qualified(key: &str) -> bool {
-    key.split_once('/').map_or_else(|| is_word(key), |(prefix, name)| is_object_name(prefix) && is_word(name))
+    let (prefix, name) = key.split_once('/').map_or((None, key), |(prefix, name)| (Some(prefix), name));
+    prefix.is_none_or(is_object_name) && !name.is_empty() && is_label_value(name)
 }

@@ -12,8 +12,9 @@ pub(crate) mod store;
 #[cfg(test)]
 mod tests;
 
-use std::{collections::BTreeMap, fmt, time::Duration};
+use std::{collections::BTreeMap, time::Duration};
 
+use derive_more::Display;
 use jiff::Timestamp;
 use kubebus_runtime::{
     Selector,
@@ -32,11 +33,14 @@ const FRESH: Duration = Duration::from_secs(15);
 const EXPIRY: Duration = Duration::from_secs(3600);
 
 /// The nodes that a directory is published for. Where two scopes name the same pod, the greater wins.
-#[derive(Clone, Debug, Deserialize, Eq, Ord, PartialEq, PartialOrd, Serialize)]
+/// Its text is stored in an annotation of each mirror pod that is made.
+#[derive(Clone, Debug, Deserialize, Display, Eq, Ord, PartialEq, PartialOrd, Serialize)]
 #[serde(rename_all = "kebab-case")]
 pub(crate) enum Scope {
     /// A label selector in its canonical spelling.
+    #[display("selector:{_0}")]
     Selector(String),
+    #[display("node:{_0}")]
     Node(String),
 }
 
@@ -51,16 +55,6 @@ impl Scope {
 
     fn selector(&self) -> Option<Selector> {
         if let Self::Selector(selector) = self { selector.parse().ok() } else { None }
-    }
-}
-
-/// This spelling is stored in an annotation of each mirror pod that is made.
-impl fmt::Display for Scope {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Selector(selector) => write!(f, "selector:{selector}"),
-            Self::Node(node) => write!(f, "node:{node}"),
-        }
     }
 }
 

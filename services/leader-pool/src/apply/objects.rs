@@ -10,10 +10,7 @@ use kubebus_runtime::{
     Code, Done, Feed, FeedState, Intent, Key, Object, Refusal, StandaloneStore, Target, Verb, Writer,
     bus::Bus,
     election::{Leadership, Pool},
-    protocol::{
-        intent::{Cause, Request},
-        pool::MAX_KINDS,
-    },
+    protocol::{Cause, Request, pool::MAX_KINDS},
 };
 use serde_json::Value;
 use tokio::sync::watch;

@@ -15,7 +15,7 @@ use std::time::Duration;
 
 use kubebus_bus::delay_after;
 use kubebus_kube::Failure;
-use kubebus_protocol::feed::FeedState;
+use kubebus_protocol::FeedState;
 use tokio::time::Instant;
 
 /// After an outage longer than this the feed is listed again, so that it is not live while far behind.

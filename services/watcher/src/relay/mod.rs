@@ -6,15 +6,15 @@
 mod machine;
 mod output;
 
-use std::{convert::Infallible, sync::LazyLock, time::Duration};
+use std::{convert::Infallible, time::Duration};
 
 use kubebus_bus::{
     Backoff, Bus, Claim,
     feed::{Change, MAX_BATCH},
 };
 use kubebus_kube::{Api, Failure, Found};
-use kubebus_protocol::feed::{Feed, FeedState, Op};
-use kubebus_telemetry::metrics::{self, Counter};
+use kubebus_protocol::{Feed, FeedState, Op};
+use kubebus_telemetry::metrics;
 use tokio::time::{Instant, sleep, timeout};
 
 use self::{
@@ -31,8 +31,7 @@ const DISCOVERY_POLL: Duration = Duration::from_secs(1);
 /// How long a renewed watch is given to refuse its version.
 const REFUSAL_TIME: Duration = Duration::from_millis(250);
 
-static LISTINGS: LazyLock<Counter<u64>> =
-    LazyLock::new(|| metrics::counter("kubebus.feed.listings", "Complete listings of a feed"));
+metrics::declare! { LISTINGS = counter("kubebus.feed.listings", "Complete listings of a feed"); }
 
 #[derive(Debug, thiserror::Error)]
 enum Error {

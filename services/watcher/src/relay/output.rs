@@ -1,19 +1,14 @@
 //! What a relay writes into its feed's stream: changes in batches, and marks.
 
-use std::{
-    collections::{HashMap, HashSet},
-    hash::{BuildHasher, RandomState},
-    pin::pin,
-    sync::LazyLock,
-};
+use std::{collections::HashMap, pin::pin};
 
 use kubebus_bus::{
     Bus, Claim, Error,
-    feed::{Change, MAX_BATCH, Publisher},
+    feed::{Census, Change, MAX_BATCH, Publisher},
     random_id,
 };
-use kubebus_protocol::feed::{FeedState, MARK_INTERVAL, Mark, Op};
-use kubebus_telemetry::metrics::{self, Counter, KeyValue};
+use kubebus_protocol::{FeedState, Mark, Op, feed::MARK_INTERVAL};
+use kubebus_telemetry::metrics::{self, KeyValue};
 use tokio::time::Instant;
 
 use crate::wants::Wanted;
@@ -22,8 +17,7 @@ use crate::wants::Wanted;
 const MIN_BATCH: usize = 12;
 const MAX_BATCH_BYTES: usize = 4 << 20;
 
-static CHANGES: LazyLock<Counter<u64>> =
-    LazyLock::new(|| metrics::counter("kubebus.feed.changes", "Changes published"));
+metrics::declare! { CHANGES = counter("kubebus.feed.changes", "Changes published"); }
 
 /// The objects in a stream, without their bodies, by namespace and name.
 pub(super) type Inventory = HashMap<(String, String), Change>;
@@ -35,9 +29,7 @@ pub(super) struct Output<'a> {
     /// What the next mark will say.
     pub mark: Mark,
     mark_due: Instant,
-    /// A hash for each object in the stream, so that marks can count them.
-    objects: HashSet<u64>,
-    hasher: RandomState,
+    objects: Census,
     pub labels: [KeyValue; 1],
 }
 
@@ -53,8 +45,7 @@ impl<'a> Output<'a> {
             publisher: Publisher::take(bus, claim, &mark).await?,
             mark,
             mark_due: Instant::now() + MARK_INTERVAL,
-            objects: HashSet::new(),
-            hasher: RandomState::new(),
+            objects: Census::default(),
             labels: [KeyValue::new("feed", wanted.feed.id().to_string())],
         })
     }
@@ -70,13 +61,14 @@ impl<'a> Output<'a> {
         self.publisher
             .inventory(|change| _ = stored.insert((change.namespace.clone(), change.name.clone()), change))
             .await?;
-        self.objects = stored.keys().map(|key| self.hasher.hash_one(key)).collect();
+        self.objects = Census::default();
+        stored.values().for_each(|change| self.objects.note(change));
         Ok(stored)
     }
 
     /// Whether the stream has fewer messages than its objects and its mark need.
     pub async fn has_lost_messages(&self) -> Result<bool, Error> {
-        Ok(self.publisher.messages().await? <= self.objects.len() as u64)
+        Ok(self.publisher.messages().await? <= self.objects.count())
     }
 
     /// Publishes the deletions that no watch saw.
@@ -100,12 +92,7 @@ impl<'a> Output<'a> {
         let mut batch = Vec::new();
         let mut bytes = 0;
         for (position, change) in (1..).zip(changes) {
-            let object = self.hasher.hash_one((&change.namespace, &change.name));
-            _ = if change.op == Op::Delete {
-                self.objects.remove(&object)
-            } else {
-                self.objects.insert(object)
-            };
+            self.objects.note(&change);
             bytes += change.body.len();
             batch.push(change);
             if position == count || count < MIN_BATCH || batch.len() == MAX_BATCH || bytes >= MAX_BATCH_BYTES
@@ -124,7 +111,7 @@ impl<'a> Output<'a> {
         match state {
             _ if (state, &detail) == (self.mark.state, &self.mark.detail) => return Ok(()),
             _ if state == self.mark.state => tracing::debug!("feed {feed} is {}: {detail}", state.as_str()),
-            FeedState::Live => tracing::info!(objects = self.objects.len(), "feed {feed} is live"),
+            FeedState::Live => tracing::info!(objects = self.objects.count(), "feed {feed} is live"),
             FeedState::Forbidden => tracing::warn!("feed {feed} is forbidden: {detail}"),
             _ => tracing::info!("feed {feed} is {}: {detail}", state.as_str()),
         }
@@ -135,7 +122,7 @@ impl<'a> Output<'a> {
 
     async fn publish_mark(&mut self) -> Result<(), Error> {
         let mut mark = self.mark.clone();
-        mark.objects = self.objects.len() as u64;
+        mark.objects = self.objects.count();
         if mark.state != FeedState::Live {
             mark.resource_version.clear();
             mark.api_version.clear();

@@ -1,10 +1,7 @@
-//! Which workers are served, and as whom.
+//! Which workers are served, as whom, and for which kinds.
 
-use kubebus_protocol::{
-    names::Name,
-    profile::Profile,
-    reply::{Code, Refusal},
-};
+use kubebus_kube::AllowList;
+use kubebus_protocol::{Name, Profile, Refusal, refusal};
 
 use crate::options::Options;
 
@@ -17,13 +14,14 @@ pub(crate) struct Policy {
     impersonate: Option<Name>,
     /// The patterns of `--allow-worker`.
     allowed: Vec<String>,
+    pub kinds: AllowList,
     profiles: &'static [Profile],
 }
 
 impl Policy {
-    pub fn new(options: &Options, profiles: &'static [Profile]) -> Self {
+    pub fn new(options: &Options, kinds: AllowList, profiles: &'static [Profile]) -> Self {
         let impersonate = options.impersonate.then(|| options.impersonate_namespace.clone());
-        Self { impersonate, allowed: options.allow_worker.clone(), profiles }
+        Self { impersonate, allowed: options.allow_worker.clone(), kinds, profiles }
     }
 
     /// The profile of a built-in worker.
@@ -39,14 +37,11 @@ impl Policy {
         };
         let profile = self.profile(worker);
         if RESERVED.contains(&name) || profile.is_some_and(|profile| !profile.writes) {
-            Err(Refusal::new(Code::NotAllowed, format_args!("a worker cannot be named {name}")))
+            Err(refusal!(NotAllowed, "a worker cannot be named {name}"))
         } else if profile.is_some() || self.impersonate.is_some() || self.allowed.iter().any(matches) {
             Ok(())
         } else {
-            Err(Refusal::new(
-                Code::NotAllowed,
-                format_args!("the writer does not serve {name}; start it with --allow-worker {name}"),
-            ))
+            Err(refusal!(NotAllowed, "the writer does not serve {name}; start it with --allow-worker {name}"))
         }
     }
 
@@ -77,7 +72,8 @@ mod tests {
     }
 
     fn served(flags: &[&str]) -> Vec<&'static str> {
-        let policy = Policy::new(&Flags::parse_from([&["x"], flags].concat()).options, BUILT_IN);
+        let policy =
+            Policy::new(&Flags::parse_from([&["x"], flags].concat()).options, "*".parse().unwrap(), BUILT_IN);
         let workers = ["lease-renewer", "mine", "mine-too", "watcher"];
         workers.into_iter().filter(|worker| policy.check(&worker.parse().unwrap()).is_ok()).collect()
     }
@@ -85,7 +81,7 @@ mod tests {
     #[test]
     fn publishers_of_manifests_get_a_bucket_and_nothing_else() {
         for flags in [&["x"][..], &["x", "--allow-worker=*"], &["x", "--impersonate"]] {
-            let policy = Policy::new(&Flags::parse_from(flags).options, BUILT_IN);
+            let policy = Policy::new(&Flags::parse_from(flags).options, "*".parse().unwrap(), BUILT_IN);
             let name = "manifests".parse().unwrap();
             assert!(policy.check_enrolment(&name).is_ok() && policy.check(&name).is_err());
         }

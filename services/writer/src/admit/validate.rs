@@ -1,9 +1,6 @@
 //! Whether an intent is well formed, and could be carried out safely.
 
-use kubebus_protocol::{
-    intent::{Intent, PatchType, Verb},
-    reply::{Code, Refusal},
-};
+use kubebus_protocol::{Code, Intent, PatchType, Refusal, Verb};
 use serde_json::Value;
 
 use crate::classify::needs_preconditions;

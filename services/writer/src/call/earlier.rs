@@ -7,13 +7,7 @@
 use std::{collections::HashSet, sync::Arc, time::Duration};
 
 use kubebus_bus::{Bus, Recent, Task};
-use kubebus_protocol::{
-    codec,
-    feed::{Feed, split_api_version},
-    intent::Intent,
-    names::Name,
-    reply::Code,
-};
+use kubebus_protocol::{Code, Feed, Intent, Name, codec, feed::split_api_version};
 use parking_lot::Mutex;
 use serde_json::Value;
 use tokio::time::{Instant, timeout, timeout_at};

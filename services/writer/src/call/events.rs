@@ -3,11 +3,7 @@
 //! An Event's name is a hash of its content, so a repeat from any replica, or after a restart, finds it
 //! there and writes nothing. Once the API server has expired it, the next repeat records it again.
 
-use kubebus_protocol::{
-    intent::{EventBody, Intent},
-    names::{Name, sha256_hex},
-    reply::{Code, Refusal},
-};
+use kubebus_protocol::{Intent, Name, Refusal, intent::EventBody, names::sha256_hex, refusal};
 
 use serde::Deserialize;
 use serde_json::json;
@@ -17,7 +13,7 @@ const MAX_MESSAGE: usize = 4096;
 /// The create that records an Event intent.
 pub(crate) fn creation(worker: &Name, intent: &Intent, now: jiff::Timestamp) -> Result<Intent, Refusal> {
     let event = EventBody::deserialize(&intent.body)
-        .map_err(|error| Refusal::new(Code::Invalid, format_args!("malformed Event: {error}")))?;
+        .map_err(|error| refusal!(Invalid, "malformed Event: {error}"))?;
     let about = &intent.target;
     let now = format!("{now:.0}");
     let source = format!("kubebus-{worker}");

@@ -3,21 +3,17 @@
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use bytes::Bytes;
-use http::{Request, header::CONTENT_TYPE};
 use kubebus_bus::Recent;
-use kubebus_kube::{Answer, Api, Failure, Found, Resource, Right, query};
+use kubebus_kube::{Answer, Api, Failure, Found, Resource, query, strip_managed_fields};
 use kubebus_protocol::{
-    feed::split_api_version,
-    intent::{Intent, Target, Verb},
-    names::Name,
-    reply::{Code, Done, Refusal},
+    Code, Done, Intent, Name, Refusal, Rule, Target, Verb, feed::split_api_version, refusal,
 };
 use parking_lot::Mutex;
 use serde::Deserialize;
 use serde_json::Value;
 use tokio::time::Instant;
 
-use super::{events, request::Call};
+use super::{events, request::call_for};
 
 const REVIEW_KEPT: Duration = Duration::from_secs(30);
 const MAX_REVIEWS: usize = 10_000;
@@ -101,10 +97,7 @@ fn done(answer: Answer, intent: &Intent) -> Result<Done, serde_json::Error> {
     }
     if intent.return_object || intent.verb == Verb::Get {
         let mut object: Value = serde_json::from_slice(&answer.body)?;
-        object
-            .get_mut("metadata")
-            .and_then(Value::as_object_mut)
-            .map(|metadata| metadata.remove("managedFields"));
+        strip_managed_fields(object.get_mut("metadata"));
         done.object = Some(object);
     }
     Ok(done)
@@ -164,35 +157,23 @@ impl Executor {
             ("force", when(intent.force && intent.verb == Verb::Apply, "true")),
             ("timeout", &timeout),
         ]);
-        let outcome = self.send(caller, path + &parameters, Call::of(intent)).await;
+        let request = call_for(intent).to(&(path + &parameters), caller.user.as_deref());
+        let outcome = self.api.call(request, caller.time_left()).await.map_err(refusal);
         if outcome.as_ref().is_err_and(|refusal| refusal.code == Code::NotServed) {
             self.resources.lock().remove(&kind_of(target));
         }
         let answer = outcome?;
         let body = answer.body.clone();
-        done(answer, intent).map(|done| (done, body)).map_err(|error| {
-            Refusal::new(Code::TooLarge, format_args!("cannot carry the resulting object: {error}"))
-        })
-    }
-
-    async fn send(&self, caller: &Caller<'_>, uri: String, call: Call) -> Result<Answer, Refusal> {
-        let mut request =
-            Request::builder().method(call.method).uri(uri).header(CONTENT_TYPE, call.content_type);
-        if let Some(user) = &caller.user {
-            request = request.header("Impersonate-User", user);
-        }
-        let body = if call.body.is_null() { Vec::new() } else { call.body.to_string().into_bytes() };
-        self.api.call(request.body(body), caller.time_left()).await.map_err(refusal)
+        done(answer, intent)
+            .map(|done| (done, body))
+            .map_err(|error| refusal!(TooLarge, "cannot carry the resulting object: {error}"))
     }
 
     async fn resource(&self, intent: &Intent) -> Result<Arc<Resource>, Refusal> {
         let Intent { target, subresource, .. } = intent;
         let misfit = |resource: &Resource| {
             if !subresource.is_empty() && !resource.subresources.contains(subresource) {
-                return Some(Refusal::new(
-                    Code::NotServed,
-                    format_args!("{} has no {subresource} subresource", target.kind_name()),
-                ));
+                return Some(refusal!(NotServed, "{} has no {subresource} subresource", target.kind_name()));
             }
             let scope = if resource.namespaced {
                 "is namespaced, so the target needs a namespace"
@@ -200,7 +181,7 @@ impl Executor {
                 "is not namespaced"
             };
             (resource.namespaced == target.namespace.is_empty())
-                .then(|| Refusal::new(Code::Invalid, format_args!("{} {scope}", target.kind_name())))
+                .then(|| refusal!(Invalid, "{} {scope}", target.kind_name()))
         };
         if let Some(known) =
             self.resources.lock().get(&kind_of(target)).filter(|known| misfit(known).is_none())
@@ -210,9 +191,11 @@ impl Executor {
         let (group, version) = split_api_version(&target.api_version);
         let Found::Served(resource) = self.api.find(group, version, &target.kind).await.map_err(refusal)?
         else {
-            return Err(Refusal::new(
-                Code::NotServed,
-                format_args!("the cluster does not serve {} at {}", target.kind, target.api_version),
+            return Err(refusal!(
+                NotServed,
+                "the cluster does not serve {} at {}",
+                target.kind,
+                target.api_version
             ));
         };
         let resource = Arc::new(resource);
@@ -233,16 +216,12 @@ impl Executor {
         if self.reviews.contains(&question) {
             return Ok(());
         }
-        let right = Right {
-            verb: "get",
-            group: target.group(),
-            resource: &resource.plural,
-            namespace: &target.namespace,
-        };
-        if !self.api.allows(Some(user), right, caller.time_left()).await.map_err(refusal)? {
-            return Err(Refusal::new(
-                Code::Forbidden,
-                format_args!("{user} may not get {}, so it cannot ask for the object", resource.plural),
+        let rule = Rule { namespace: &target.namespace, ..Rule::new(&[], target.group(), &resource.plural) };
+        if !self.api.allows(Some(user), "get", rule, caller.time_left()).await.map_err(refusal)? {
+            return Err(refusal!(
+                Forbidden,
+                "{user} may not get {}, so it cannot ask for the object",
+                resource.plural
             ));
         }
         self.reviews.insert(question);

@@ -8,4 +8,4 @@ mod request;
 
 pub(crate) use earlier::EarlierVersions;
 pub(crate) use execute::{Caller, Executor};
-pub(crate) use request::Call;
+pub(crate) use request::call_for;

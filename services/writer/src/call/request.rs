@@ -1,73 +1,66 @@
 //! From an intent to an HTTP request, with its preconditions put where the API server enforces them.
 
 use http::Method;
-use kubebus_protocol::intent::{Intent, PatchType, Verb};
+use kubebus_kube::Call;
+use kubebus_protocol::{Intent, PatchType, Verb};
 use serde_json::{Value, json};
 
 use crate::classify::needs_preconditions;
 
-/// The part of a request that the intent alone decides.
-#[derive(Debug, PartialEq)]
-pub(crate) struct Call {
-    pub method: Method,
-    pub content_type: &'static str,
-    pub body: Value,
-}
-
-impl Call {
-    /// The call for a valid intent.
-    pub fn of(intent: &Intent) -> Self {
-        let target = &intent.target;
-        let mut body = intent.body.clone();
-        let read = [("uid", &intent.uid), ("resourceVersion", &intent.resource_version)];
-        let preconditions =
-            read.into_iter().filter(|(_, value)| needs_preconditions(intent) && !value.is_empty());
-        match (intent.verb, &mut body) {
-            (Verb::Get, _) => body = Value::Null,
-            (Verb::Delete, _) => {
-                body["preconditions"] = preconditions.map(|(field, value)| (field, value.as_str())).collect();
-                // The server reads a delete's options from its body alone, if it has one.
-                if intent.dry_run {
-                    body["dryRun"] = json!(["All"]);
-                }
-            }
-            (Verb::Create, _) if intent.subresource == "eviction" => {
-                if !body["deleteOptions"].is_object() {
-                    body["deleteOptions"] = json!({});
-                }
-                body["metadata"]["name"] = target.name.as_str().into();
-                body["deleteOptions"]["preconditions"] =
-                    preconditions.map(|(field, value)| (field, value.as_str())).collect();
-            }
-            (_, Value::Array(operations)) => {
-                for (field, value) in preconditions {
-                    operations
-                        .push(json!({"op": "replace", "path": format!("/metadata/{field}"), "value": value}));
-                }
-            }
-            (verb, _) => {
-                if verb != Verb::Patch && !target.name.is_empty() {
-                    body["metadata"]["name"] = target.name.as_str().into();
-                }
-                if verb == Verb::Apply && body.get("kind").is_none() {
-                    body["apiVersion"] = target.api_version.as_str().into();
-                    body["kind"] = target.kind.as_str().into();
-                }
-                preconditions.for_each(|(field, value)| body["metadata"][field] = value.as_str().into());
+/// The call for a valid intent.
+pub(crate) fn call_for(intent: &Intent) -> Call {
+    let target = &intent.target;
+    let mut body = intent.body.clone();
+    let read = [("uid", &intent.uid), ("resourceVersion", &intent.resource_version)];
+    let preconditions =
+        read.into_iter().filter(|(_, value)| needs_preconditions(intent) && !value.is_empty());
+    match (intent.verb, &mut body) {
+        (Verb::Get, _) => body = Value::Null,
+        (Verb::Delete, _) => {
+            body["preconditions"] = preconditions.map(|(field, value)| (field, value.as_str())).collect();
+            // The server reads a delete's options from its body alone, if it has one.
+            if intent.dry_run {
+                body["dryRun"] = json!(["All"]);
             }
         }
-        let (method, content_type) = match (intent.verb, intent.patch_type) {
-            (Verb::Create, _) => (Method::POST, "application/json"),
-            (Verb::Replace, _) => (Method::PUT, "application/json"),
-            (Verb::Delete, _) => (Method::DELETE, "application/json"),
-            (Verb::Apply, _) => (Method::PATCH, "application/apply-patch+yaml"),
-            (Verb::Patch, PatchType::Merge) => (Method::PATCH, "application/merge-patch+json"),
-            (Verb::Patch, PatchType::Strategic) => (Method::PATCH, "application/strategic-merge-patch+json"),
-            (Verb::Patch, PatchType::Json) => (Method::PATCH, "application/json-patch+json"),
-            _ => (Method::GET, "application/json"),
-        };
-        Self { method, content_type, body }
+        (Verb::Create, _) if intent.subresource == "eviction" => {
+            if !body["deleteOptions"].is_object() {
+                body["deleteOptions"] = json!({});
+            }
+            body["metadata"]["name"] = target.name.as_str().into();
+            body["deleteOptions"]["preconditions"] =
+                preconditions.map(|(field, value)| (field, value.as_str())).collect();
+        }
+        (_, Value::Array(operations)) => {
+            for (field, value) in preconditions {
+                operations
+                    .push(json!({"op": "replace", "path": format!("/metadata/{field}"), "value": value}));
+            }
+        }
+        (verb, _) => {
+            if verb != Verb::Patch && !target.name.is_empty() {
+                body["metadata"]["name"] = target.name.as_str().into();
+            }
+            if verb == Verb::Apply && body.get("kind").is_none() {
+                body["apiVersion"] = target.api_version.as_str().into();
+                body["kind"] = target.kind.as_str().into();
+            }
+            preconditions.for_each(|(field, value)| body["metadata"][field] = value.as_str().into());
+        }
     }
+    let (method, content_type) = match (intent.verb, intent.patch_type) {
+        (Verb::Create, _) => (Method::POST, None),
+        (Verb::Replace, _) => (Method::PUT, None),
+        (Verb::Delete, _) => (Method::DELETE, None),
+        (Verb::Apply, _) => (Method::PATCH, Some("application/apply-patch+yaml")),
+        (Verb::Patch, PatchType::Merge) => (Method::PATCH, Some("application/merge-patch+json")),
+        (Verb::Patch, PatchType::Strategic) => {
+            (Method::PATCH, Some("application/strategic-merge-patch+json"))
+        }
+        (Verb::Patch, PatchType::Json) => (Method::PATCH, Some("application/json-patch+json")),
+        _ => (Method::GET, None),
+    };
+    Call { method, content_type, body }
 }
 
 #[cfg(test)]
@@ -85,14 +78,14 @@ mod tests {
     fn a_body_cannot_undo_the_preconditions() {
         let hostile = json!({"metadata": {"uid": null, "resourceVersion": "0"}, "preconditions": 1});
         for verb in [Verb::Replace, Verb::Patch, Verb::Apply] {
-            let metadata = &Call::of(&intent(verb, hostile.clone())).body["metadata"];
+            let metadata = &call_for(&intent(verb, hostile.clone())).body["metadata"];
             assert_eq!((&metadata["uid"], &metadata["resourceVersion"]), (&json!("u"), &json!("7")));
         }
         assert_eq!(
-            Call::of(&intent(Verb::Delete, hostile)).body["preconditions"],
+            call_for(&intent(Verb::Delete, hostile)).body["preconditions"],
             json!({"uid": "u", "resourceVersion": "7"})
         );
-        let patch = Call::of(&intent(Verb::Patch, json!([{"op": "remove", "path": "/x"}])).json_patch()).body;
+        let patch = call_for(&intent(Verb::Patch, json!([{"op": "remove", "path": "/x"}])).json_patch()).body;
         assert_eq!(patch[2], json!({"op": "replace", "path": "/metadata/resourceVersion", "value": "7"}));
     }
 
@@ -100,7 +93,7 @@ mod tests {
     fn an_eviction_and_a_binding_have_preconditions_like_any_change() {
         for (subresource, place) in [("eviction", "/deleteOptions/preconditions"), ("binding", "/metadata")] {
             let create = intent(Verb::Create, json!({"deleteOptions": 1})).subresource(subresource);
-            let preconditions = Call::of(&create).body.pointer(place).unwrap().clone();
+            let preconditions = call_for(&create).body.pointer(place).unwrap().clone();
             assert_eq!(
                 (&preconditions["uid"], &preconditions["resourceVersion"]),
                 (&json!("u"), &json!("7"))
@@ -111,6 +104,6 @@ mod tests {
 
     #[test]
     fn a_dry_run_of_a_delete_says_so_in_its_body() {
-        assert_eq!(Call::of(&intent(Verb::Delete, Value::Null).dry_run()).body["dryRun"], json!(["All"]));
+        assert_eq!(call_for(&intent(Verb::Delete, Value::Null).dry_run()).body["dryRun"], json!(["All"]));
     }
 }

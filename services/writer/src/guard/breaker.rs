@@ -2,10 +2,7 @@
 
 use std::{collections::HashMap, time::Duration};
 
-use kubebus_protocol::{
-    intent::{Intent, Verb},
-    names::Name,
-};
+use kubebus_protocol::{Intent, Name, Verb};
 use serde_json::Value;
 use tokio::time::Instant;
 

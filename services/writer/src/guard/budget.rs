@@ -2,7 +2,7 @@
 
 use std::{collections::HashMap, time::Duration};
 
-use kubebus_protocol::names::Name;
+use kubebus_protocol::Name;
 use tokio::time::Instant;
 
 /// The longest that a guard asks a key to wait, so that it soon notices when the cause has gone.

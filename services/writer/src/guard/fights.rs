@@ -9,7 +9,7 @@ use std::{
     time::Duration,
 };
 
-use kubebus_protocol::{guard::Fight, intent::Target, names::Name, path::FieldPath};
+use kubebus_protocol::{FieldPath, Fight, Name, Target};
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 

@@ -2,12 +2,9 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use http::{Method, Request, header::CONTENT_TYPE};
-use kubebus_kube::{Api, Failure};
-use kubebus_protocol::{
-    guard::{HeldBy, Hold},
-    names::Name,
-};
+use http::Method;
+use kubebus_kube::{Api, Call, Failure};
+use kubebus_protocol::{HeldBy, Hold, Name};
 use serde_json::{Value, json};
 
 const NAME: &str = "kubebus-holds";
@@ -47,22 +44,15 @@ impl Store {
         format!("the writer cannot {act} holds in the ConfigMap {}/{NAME}: {failure}{advice}", self.namespace)
     }
 
-    async fn call(&self, method: Method, body: Option<Value>) -> Result<Holds, Failure> {
-        let name = if method == Method::POST { String::new() } else { format!("/{NAME}") };
-        let manager = if method == Method::GET { "" } else { "?fieldManager=kubebus-writer" };
-        let format =
-            if method == Method::PATCH { "application/merge-patch+json" } else { "application/json" };
-        let request = Request::builder()
-            .method(method)
-            .uri(format!("/api/v1/namespaces/{}/configmaps{name}{manager}", self.namespace))
-            .header(CONTENT_TYPE, format)
-            .body(body.map(|body| body.to_string().into_bytes()).unwrap_or_default());
-        let answer = self.api.call(request, CALL_TIME).await?;
-        Ok(parse(&serde_json::from_slice(&answer.body).map_err(Failure::garbled)?))
+    async fn call(&self, call: Call) -> Result<Holds, Failure> {
+        let name = if call.method == Method::POST { String::new() } else { format!("/{NAME}") };
+        let manager = if call.method == Method::GET { "" } else { "?fieldManager=kubebus-writer" };
+        let uri = format!("/api/v1/namespaces/{}/configmaps{name}{manager}", self.namespace);
+        Ok(parse(&self.api.call(call.to(&uri, None), CALL_TIME).await?.json()?))
     }
 
     pub async fn read(&self) -> Result<Holds, Failure> {
-        match self.call(Method::GET, None).await {
+        match self.call(Call::default()).await {
             Err(failure) if failure.code() == 404 => Ok(Holds::new()),
             read => read,
         }
@@ -72,13 +62,13 @@ impl Store {
     /// replicas cannot undo each other's changes.
     pub async fn set(&self, worker: &Name, hold: Option<&Hold>) -> Result<Holds, Failure> {
         let data = json!({worker.as_str(): hold.map(|hold| json!(hold).to_string())});
-        let patch = || self.call(Method::PATCH, Some(json!({"data": data})));
+        let patch = || self.call(Call::merge_patch(json!({"data": data})));
         match patch().await {
             Err(failure) if failure.code() == 404 && hold.is_none() => return Ok(Holds::new()),
             Err(failure) if failure.code() == 404 => {}
             patched => return patched,
         }
-        match self.call(Method::POST, Some(json!({"metadata": {"name": NAME}, "data": data}))).await {
+        match self.call(Call::post(json!({"metadata": {"name": NAME}, "data": data}))).await {
             Err(failure) if failure.code() == 409 => patch().await,
             created => created,
         }

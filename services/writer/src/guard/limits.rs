@@ -2,7 +2,7 @@
 
 use std::str::FromStr;
 
-use kubebus_protocol::{names::Name, profile::Profile};
+use kubebus_protocol::{Name, Profile};
 
 /// The flags of the writer's guards.
 #[derive(Clone, Debug, clap::Args)]

@@ -2,7 +2,7 @@
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 
-use kubebus_protocol::{diff::Diff, path::FieldPath};
+use kubebus_protocol::{Diff, FieldPath};
 use serde_json::{Map, Value};
 
 use super::fights::{Change, MAX_FIELDS};

@@ -21,14 +21,7 @@ mod sync;
 use std::time::Duration;
 
 use kubebus_bus::{Bus, protocol_headers};
-use kubebus_protocol::{
-    codec,
-    diff::Diff,
-    guard::{HeldBy, Hold},
-    intent::{Intent, Verb},
-    names::Name,
-    reply::{Code, Done, Refusal},
-};
+use kubebus_protocol::{Code, Diff, Done, HeldBy, Hold, Intent, Name, Refusal, Verb, codec};
 pub(crate) use limits::Limits;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
@@ -141,7 +134,7 @@ impl Guards {
                     let reason =
                         format!("more than {limit} deletions in a minute, the next of {}", intent.target);
                     let hold = Hold::new(HeldBy::Breaker, &reason, Some(jiff::Timestamp::now()));
-                    let message = format!("{worker} is {hold}; `kubebus resume {worker}` lets it write");
+                    let message = hold.explain(worker);
                     state.unsaved.insert(worker.clone(), hold);
                     self.alarm(intent, "MassDeletion", &message);
                     self.sync.notify_one();

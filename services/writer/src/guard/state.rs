@@ -2,12 +2,7 @@
 
 use std::time::Duration;
 
-use kubebus_protocol::{
-    guard::{HeldBy, Report},
-    intent::{Intent, Verb},
-    names::Name,
-    reply::{Code, Refusal},
-};
+use kubebus_protocol::{Code, HeldBy, Intent, Name, Refusal, Verb, guard::Report};
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
@@ -64,8 +59,7 @@ impl State {
     pub fn check_hold(&self, worker: &Name, intent: &Intent) -> Result<(), Refusal> {
         match self.stored.get(worker).or(self.unsaved.get(worker)) {
             Some(hold) if intent.is_write() && !(hold.by == HeldBy::Breaker && keeps_a_lease(intent)) => {
-                let message = format_args!("{worker} is {hold}; `kubebus resume {worker}` lets it write");
-                Err(Refusal::new(Code::Held, message).after(HELD_WAIT))
+                Err(Refusal::new(Code::Held, hold.explain(worker)).after(HELD_WAIT))
             }
             _ => Ok(()),
         }

@@ -1,21 +1,16 @@
 //! Keeps a replica's guards in step with Kubernetes and with the other replicas, carries out operators'
 //! orders, and reports in the member's details.
 
-use std::{collections::BTreeMap, convert::Infallible, sync::LazyLock, time::Duration};
+use std::{collections::BTreeMap, convert::Infallible, time::Duration};
 
 use async_nats::{Message, Subscriber};
 use futures::StreamExt;
 use kubebus_bus::{Backoff, Bus, Error, Member, Roster};
 use kubebus_kube::{Api, Failure};
-use kubebus_protocol::{
-    guard::{HeldBy, Hold, Order, REPORT_KEY},
-    member::MemberState,
-    names::Name,
-    reply::{Code, Refusal},
-};
+use kubebus_protocol::{Code, HeldBy, Hold, Name, Order, Refusal, guard::REPORT_KEY, refusal};
 use kubebus_telemetry::{
     Check,
-    metrics::{self, Gauge, KeyValue},
+    metrics::{self, KeyValue},
 };
 use tokio::time::Instant;
 
@@ -24,10 +19,10 @@ use super::{Guards, Note, holds::Store, state::News};
 /// Orders are passed on at once, so this only bounds the effect of a lost note or an edit by hand.
 const READ_EVERY: Duration = Duration::from_secs(2);
 
-static HELD: LazyLock<Gauge<i64>> =
-    LazyLock::new(|| metrics::gauge("kubebus.worker.held", "1 while a worker is paused or held"));
-static FIGHTS: LazyLock<Gauge<i64>> =
-    LazyLock::new(|| metrics::gauge("kubebus.fights", "Objects over which a worker is in a fight"));
+metrics::declare! {
+    HELD = gauge("kubebus.worker.held", "1 while a worker is paused or held");
+    FIGHTS = gauge("kubebus.fights", "Objects over which a worker is in a fight");
+}
 
 pub(crate) struct HoldSync<'a> {
     guards: &'a Guards,
@@ -170,7 +165,7 @@ impl<'a> HoldSync<'a> {
             _ => return Err(Refusal::new(Code::Invalid, "this writer does not know the order")),
         };
         if matches!(worker.as_str(), "watcher" | "writer") {
-            return Err(Refusal::new(Code::Invalid, format_args!("the {worker} is not a worker")));
+            return Err(refusal!(Invalid, "the {worker} is not a worker"));
         }
         let stored = match self.store.read().await {
             Ok(mut stored) => stored.remove(&worker),
@@ -199,9 +194,7 @@ impl<'a> HoldSync<'a> {
     }
 
     fn report(&mut self) {
-        let view = self.writers.view();
-        let replicas =
-            view.borrow().members.values().filter(|seen| seen.entry.state == MemberState::Active).count();
+        let replicas = self.writers.view().borrow().active().count();
         let mut series = BTreeMap::new();
         let mut report = {
             let mut state = self.guards.state.lock();

@@ -1,12 +1,12 @@
 //! The audit stream. Recording never delays a write: when the queue is full a record is dropped, and counted.
 
-use std::{sync::LazyLock, time::Duration};
+use std::time::Duration;
 
 use async_nats::jetstream::stream::Config;
 use futures::StreamExt;
 use kubebus_bus::{Backoff, Bus, Error, Task};
 use kubebus_protocol::{audit::Record, codec};
-use kubebus_telemetry::metrics::{self, Counter};
+use kubebus_telemetry::metrics;
 
 use tokio::sync::mpsc;
 
@@ -17,8 +17,7 @@ const MAX_BYTES: i64 = 256 << 20;
 /// Keeps one object that is written without end from pushing out the records of all others.
 const MAX_PER_OBJECT: i64 = 200;
 
-static DROPPED: LazyLock<Counter<u64>> =
-    LazyLock::new(|| metrics::counter("kubebus.audit.dropped", "Audit records that were lost"));
+metrics::declare! { DROPPED = counter("kubebus.audit.dropped", "Audit records that were lost"); }
 
 pub(crate) struct Audit(mpsc::Sender<Record>);
 

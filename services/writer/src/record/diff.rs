@@ -1,10 +1,7 @@
 //! Which fields a write changed. A diff from here is whole: [`Diff::fit`] it before it leaves the process.
 
 use bytes::Bytes;
-use kubebus_protocol::{
-    diff::Diff,
-    intent::{Intent, PatchType, Verb},
-};
+use kubebus_protocol::{Diff, Intent, PatchType, Verb};
 use serde_json::Value;
 
 use crate::classify::has_fields;

@@ -6,20 +6,11 @@ mod diff;
 pub(crate) mod telemetry;
 mod traffic;
 
-use std::{
-    hash::{BuildHasher, RandomState},
-    time::Duration,
-};
+use std::time::Duration;
 
 pub(crate) use diff::diff_of;
-use kubebus_bus::{Bus, Recent, Task};
-use kubebus_protocol::{
-    audit::Record,
-    diff::Diff,
-    intent::{Intent, Request, Verb},
-    names::Name,
-    reply::{Code, Done, Refusal},
-};
+use kubebus_bus::{Bus, Recent, Task, hash};
+use kubebus_protocol::{Code, Diff, Done, Intent, Name, Refusal, Request, Verb, audit::Record};
 use kubebus_telemetry::trace;
 
 use self::{audit::Audit, traffic::TrafficCounter};
@@ -32,7 +23,6 @@ pub(crate) struct Recorder {
     pub audit: Audit,
     /// Hashes of the guards' refusals that have an audit record.
     refused: Recent<u64>,
-    hasher: RandomState,
 }
 
 impl Recorder {
@@ -42,7 +32,7 @@ impl Recorder {
         telemetry::dropped(0, Code::Invalid.as_str());
         let (audit, task) = audit::start(bus, audit_age);
         let refused = Recent::new(MAX_REFUSED, Duration::MAX);
-        (Self { traffic: TrafficCounter::default(), audit, refused, hasher: RandomState::new() }, task)
+        (Self { traffic: TrafficCounter::default(), audit, refused }, task)
     }
 
     /// Records an outcome. `diff` is `None` if the intent did not reach the API server.
@@ -63,8 +53,7 @@ impl Recorder {
         }
         self.traffic.count(worker, is_heartbeat(intent), outcome);
         let repeated_refusal = || {
-            guard_refusal(worker, intent, outcome)
-                .is_some_and(|refusal| !self.refused.insert(self.hasher.hash_one(refusal)))
+            guard_refusal(worker, intent, outcome).is_some_and(|refusal| !self.refused.insert(hash(refusal)))
         };
         if is_heartbeat(intent) || repeated_refusal() {
             return;
@@ -93,11 +82,13 @@ mod tests {
     use kubebus_protocol::intent::Target;
     use serde_json::json;
 
+    use std::hash::BuildHasher;
+
     use super::*;
 
     #[test]
     fn a_write_that_a_guard_refuses_again_and_again_counts_as_one_refusal() {
-        let hasher = RandomState::new();
+        let hasher = std::hash::RandomState::new();
         let hash = |version, code| {
             let intent = Intent::new(Verb::Patch, Target::default(), json!({})).against("u", version);
             guard_refusal(&"w".parse().unwrap(), &intent, &Err(Refusal::new(code, "no")))

@@ -1,35 +1,25 @@
 //! The span and the metrics of an intent.
 
-use std::{sync::LazyLock, time::Duration};
+use std::time::Duration;
 
 use async_nats::Message;
 use kubebus_bus::header;
-use kubebus_protocol::{
-    header::TRACEPARENT,
-    intent::Intent,
-    names::Name,
-    reply::{Done, Refusal},
-};
+use kubebus_protocol::{Done, Intent, Name, Refusal, header::TRACEPARENT};
 use kubebus_telemetry::{
     conventions,
-    metrics::{self, Counter, Histogram, KeyValue},
+    metrics::{self, KeyValue},
     trace,
 };
 use tracing::Span;
 
 use crate::classify::is_heartbeat;
 
-static INTENTS: LazyLock<Counter<u64>> =
-    LazyLock::new(|| metrics::counter("kubebus.intents", "Intents answered, by worker, verb and outcome"));
-static DURATION: LazyLock<Histogram<f64>> = LazyLock::new(|| {
-    metrics::duration("kubebus.intent.duration", "From receiving an intent to answering it")
-});
-static DROPPED: LazyLock<Counter<u64>> = LazyLock::new(|| {
-    metrics::counter(
-        "kubebus.intents.dropped",
-        "Intents that were unreadable, part of a flood, from a worker not served, or not answerable",
-    )
-});
+metrics::declare! {
+    INTENTS = counter("kubebus.intents", "Intents answered, by worker, verb and outcome");
+    DURATION = duration("kubebus.intent.duration", "From receiving an intent to answering it");
+    DROPPED = counter("kubebus.intents.dropped",
+        "Intents that were unreadable, part of a flood, from a worker not served, or not answerable");
+}
 
 /// Counts messages that never became an intent.
 pub(crate) fn dropped(count: u64, reason: &'static str) {

@@ -8,9 +8,8 @@ use std::{
 
 use kubebus_bus::Member;
 use kubebus_protocol::{
+    Done, Name, Refusal,
     inspect::{TRAFFIC, TRAFFIC_SECONDS, Traffic},
-    names::Name,
-    reply::{Done, Refusal},
 };
 use parking_lot::Mutex;
 use tokio::time::Instant;

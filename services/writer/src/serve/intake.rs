@@ -5,9 +5,10 @@
 //! and other workers do not wait behind it. This shares out the CPU time of decoding; the slots for API
 //! calls are shared out later, by the [`queue`](crate::queue), once it is known which lane an intent needs.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::VecDeque;
 
 use async_nats::Message;
+use hashlink::LinkedHashMap;
 
 const MAX_MESSAGES: usize = 4096;
 const MAX_BYTES: usize = 16 << 20;
@@ -19,45 +20,38 @@ struct Line {
     bytes: usize,
 }
 
-/// A line for each subject, and so for each worker.
+/// A line for each subject, and so for each worker, in the order of their turns.
 #[derive(Default)]
 pub(crate) struct Intake {
-    lines: HashMap<String, Line>,
-    turns: VecDeque<String>,
+    lines: LinkedHashMap<String, Line>,
 }
 
 impl Intake {
     /// Gives the message back if its worker's line is full.
     pub fn push(&mut self, message: Message) -> Option<Message> {
-        if !self.lines.contains_key(message.subject.as_str()) {
-            if self.lines.len() >= MAX_WORKERS {
-                return Some(message);
-            }
-            self.turns.push_back(message.subject.to_string());
+        if !self.lines.contains_key(message.subject.as_str()) && self.lines.len() < MAX_WORKERS {
+            self.lines.insert(message.subject.to_string(), Line::default());
         }
-        let line = self.lines.entry(message.subject.to_string()).or_default();
-        if line.messages.len() >= MAX_MESSAGES || line.bytes >= MAX_BYTES {
+        let has_room = |line: &&mut Line| line.messages.len() < MAX_MESSAGES && line.bytes < MAX_BYTES;
+        let Some(line) = self.lines.get_mut(message.subject.as_str()).filter(has_room) else {
             return Some(message);
-        }
+        };
         line.bytes += message.length;
         line.messages.push_back(message);
         None
     }
 
     pub fn is_empty(&self) -> bool {
-        self.turns.is_empty()
+        self.lines.is_empty()
     }
 
     /// The oldest message of the worker whose turn it is.
     pub fn pop(&mut self) -> Option<Message> {
-        let subject = self.turns.pop_front()?;
-        let line = self.lines.get_mut(&subject)?;
+        let (subject, mut line) = self.lines.pop_front()?;
         let message = line.messages.pop_front()?;
         line.bytes -= message.length;
-        if line.messages.is_empty() {
-            self.lines.remove(&subject);
-        } else {
-            self.turns.push_back(subject);
+        if !line.messages.is_empty() {
+            self.lines.insert(subject, line);
         }
         Some(message)
     }

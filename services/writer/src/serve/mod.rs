@@ -7,7 +7,7 @@ use std::{sync::Arc, time::Duration};
 use async_nats::{Message, Subscriber};
 use futures::{FutureExt, StreamExt};
 use kubebus_bus::{Bucket, Bus, Error};
-use kubebus_protocol::reply::{Code, Done, Refusal};
+use kubebus_protocol::{Code, Done, Refusal};
 use tokio::{sync::Semaphore, task::unconstrained, time::timeout};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
@@ -77,8 +77,7 @@ impl Server {
     async fn enrol(&self, message: Message) {
         let Some((worker, reply_to)) = self.bus.sender_of(&message) else { return };
         let busy = |_| Refusal::new(Code::Busy, "the writer is making other buckets");
-        let admitted =
-            Bus::read::<Done>(&message).and(self.pipeline.admission.policy.check_enrolment(&worker));
+        let admitted = Bus::read::<Done>(&message).and(self.pipeline.policy.check_enrolment(&worker));
         match admitted.and_then(|()| self.enrolling.clone().try_acquire_owned().map_err(busy)) {
             Ok(permit) => {
                 let bus = self.bus.clone();

@@ -3,8 +3,8 @@
 use std::{convert::Infallible, time::Duration};
 
 use kubebus_protocol::{
-    feed::{Feed, FeedState, MARK_INTERVAL, STALL_AFTER, Want},
-    reply::Done,
+    Done, Feed, FeedState, Want,
+    feed::{MARK_INTERVAL, STALL_AFTER},
 };
 use parking_lot::Mutex;
 use tokio::{sync::Notify, time::Instant};

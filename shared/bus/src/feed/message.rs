@@ -1,15 +1,16 @@
 //! A feed's messages, to and from subjects and headers.
 
+use std::collections::HashSet;
+
 use async_nats::{HeaderMap, HeaderValue};
 use bytes::Bytes;
 use kubebus_protocol::{
-    codec,
-    feed::{Mark, Op},
+    Mark, Op, codec,
     header::{API_VERSION, NAME, OP, PROTOCOL, RESOURCE_VERSION, TRACEPARENT, UID},
     names::{escape, token, unescape},
 };
 
-use crate::{Delivery, connection::protocol_headers};
+use crate::{Delivery, connection::protocol_headers, hash};
 
 /// What happened to one object.
 #[derive(Clone, Debug, PartialEq)]
@@ -43,6 +44,23 @@ impl Change {
             headers.insert(NAME, escape(&self.name));
         }
         headers
+    }
+}
+
+/// The objects that a feed's changes leave, so that marks can count them. It keeps only a hash of each name.
+#[derive(Default)]
+pub struct Census(HashSet<u64>);
+
+impl Census {
+    /// Takes in a change.
+    pub fn note(&mut self, change: &Change) {
+        let object = hash((&change.namespace, &change.name));
+        _ = if change.op == Op::Delete { self.0.remove(&object) } else { self.0.insert(object) };
+    }
+
+    /// How many objects there are.
+    pub fn count(&self) -> u64 {
+        self.0.len() as u64
     }
 }
 

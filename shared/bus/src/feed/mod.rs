@@ -6,6 +6,6 @@ mod progress;
 mod publish;
 
 pub use follow::{Sink, follow};
-pub use message::{Change, Incoming};
+pub use message::{Census, Change, Incoming};
 pub use progress::Status;
 pub use publish::{MAX_BATCH, Publisher, described_by, feeds};

@@ -1,13 +1,8 @@
 //! When a consumer may believe that it has every object of a feed.
 
-use std::{
-    collections::HashSet,
-    hash::{BuildHasher, RandomState},
-};
+use kubebus_protocol::{FeedState, Mark};
 
-use kubebus_protocol::feed::{FeedState, Mark, Op};
-
-use super::Incoming;
+use super::{Census, Incoming};
 
 /// How many marks in a row may disagree with our count of objects. A single one can be a race with the
 /// server's count of pending messages.
@@ -43,11 +38,11 @@ impl Status {
 /// The stream keeps only the last message of each subject, so an object that changes during the replay
 /// moves behind the mark and looks absent there. A mark therefore counts only if this consumer has as
 /// many objects as it says, and takes effect only once nothing is pending.
+#[derive(Default)]
 pub(super) struct Progress {
     /// Marks up to this sequence may be older than the subscription, and so older than a rollback.
     subscribed_at: u64,
-    objects: HashSet<u64>,
-    hasher: RandomState,
+    objects: Census,
     candidate: Option<Status>,
     newest_version: u64,
     /// Whether the last message was a mark whose count differs from this consumer's.
@@ -61,17 +56,8 @@ pub(super) struct Progress {
 
 impl Progress {
     pub fn new(subscribed_at: u64) -> Self {
-        Self {
-            subscribed_at,
-            objects: HashSet::new(),
-            hasher: RandomState::new(),
-            candidate: None,
-            newest_version: 0,
-            miscounted: false,
-            miscounts: 0,
-            status: Status::unknown(FeedState::Syncing, "loading"),
-            wants_mark: true,
-        }
+        let status = Status::unknown(FeedState::Syncing, "loading");
+        Self { subscribed_at, status, wants_mark: true, ..Self::default() }
     }
 
     /// Takes in a message, and says whether it was a mark newer than the subscription.
@@ -79,12 +65,7 @@ impl Progress {
         self.miscounted = false;
         match message {
             Incoming::Change(change) => {
-                let object = self.hasher.hash_one((&change.namespace, &change.name));
-                _ = if change.op == Op::Delete {
-                    self.objects.remove(&object)
-                } else {
-                    self.objects.insert(object)
-                };
+                self.objects.note(change);
                 self.newest_version = self.newest_version.max(change.resource_version.parse().unwrap_or(0));
             }
             Incoming::Mark(mark) if sequence > self.subscribed_at => {
@@ -102,7 +83,7 @@ impl Progress {
             Status { api_version: mark.api_version.clone(), ..Status::unknown(mark.state, &mark.detail) };
         if !mark.state.is_complete() {
             self.doubt(status);
-        } else if mark.objects == self.objects.len() as u64 {
+        } else if mark.objects == self.objects.count() {
             self.newest_version = mark.resource_version.parse().unwrap_or(0);
             self.candidate = Some(status);
             self.miscounts = 0;

@@ -18,11 +18,7 @@ use async_nats::{
     jetstream::stream::Config,
 };
 use bytes::Bytes;
-use kubebus_protocol::{
-    codec,
-    feed::{Feed, FeedId, Mark, Op, Outline},
-    header::OP,
-};
+use kubebus_protocol::{Feed, FeedId, Mark, Op, Outline, codec, header::OP};
 use kubebus_telemetry::conventions;
 use serde_json::json;
 use tokio::sync::watch;

@@ -3,7 +3,7 @@
 use std::{convert::Infallible, sync::Arc, time::Duration};
 
 use kubebus_bus::{Host, Member, Role};
-use kubebus_protocol::feed::{Feed, Invalid};
+use kubebus_protocol::{Feed, feed::Invalid};
 use kubebus_telemetry::Check;
 use tokio::time::Instant;
 
@@ -140,12 +140,12 @@ impl Worker {
 
     /// Declares a feed.
     pub fn feed<T: Data>(&mut self, feed: Feed) -> Declaration<'_, T, Feed> {
-        Declaration { worker: self, source: feed, shape: Shape::new() }
+        Declaration { worker: self, source: feed, shape: Shape::default() }
     }
 
     /// Declares a set of feeds that will be chosen at run time.
     pub fn feed_set<T: Data>(&mut self) -> Declaration<'_, T, ()> {
-        Declaration { worker: self, source: (), shape: Shape::new() }
+        Declaration { worker: self, source: (), shape: Shape::default() }
     }
 
     /// A way to reach the worker from outside a pass.

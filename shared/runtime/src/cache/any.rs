@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use kubebus_bus::{Bus, Task};
-use kubebus_protocol::feed::{Feed, FeedState};
+use kubebus_protocol::{Feed, FeedState};
 use serde_json::Value;
 use tokio_util::sync::CancellationToken;
 

@@ -6,7 +6,8 @@ use std::{
     time::Duration,
 };
 
-use kubebus_protocol::feed::{Feed, FeedState};
+use educe::Educe;
+use kubebus_protocol::{Feed, FeedState};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
@@ -26,13 +27,9 @@ pub(crate) const UNUSED_FOR: Duration = Duration::from_secs(60);
 /// [`Context::store`](crate::Context::store) starts a feed on demand. [`Self::keep`] starts feeds on
 /// every replica before any key needs them. Use that if the feed's objects stand for keys, if a webhook
 /// reads it, or to have it loaded before a takeover.
+#[derive(Educe)]
+#[educe(Clone(bound(false)))]
 pub struct FeedSet<T>(pub(crate) Arc<Feeds<T>>);
-
-impl<T> Clone for FeedSet<T> {
-    fn clone(&self) -> Self {
-        Self(self.0.clone())
-    }
-}
 
 pub(crate) struct Feeds<T> {
     registry: Arc<Registry>,

@@ -9,8 +9,9 @@ use std::{
     },
 };
 
+use educe::Educe;
 use kubebus_bus::feed::Status;
-use kubebus_protocol::feed::{Feed, FeedState};
+use kubebus_protocol::{Feed, FeedState};
 use parking_lot::{RwLock, RwLockReadGuard};
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
@@ -20,15 +21,11 @@ use crate::model::{Key, Object, Unknown};
 
 /// The cache of one feed. In a pass, read it through the [`Context`](crate::Context), so that a change
 /// runs the key again; the methods here are for webhooks and background tasks.
+#[derive(Educe)]
+#[educe(Clone(bound(false)))]
 pub struct Store<T> {
     pub(crate) cache: Arc<Cache<T>>,
     last_known: bool,
-}
-
-impl<T> Clone for Store<T> {
-    fn clone(&self) -> Self {
-        Self { cache: self.cache.clone(), last_known: self.last_known }
-    }
 }
 
 pub(crate) struct Cache<T> {
@@ -40,6 +37,8 @@ pub(crate) struct Cache<T> {
     pub stop: CancellationToken,
 }
 
+#[derive(Educe)]
+#[educe(Default(bound(false)))]
 pub(crate) struct State<T> {
     pub table: Table<T>,
     pub status: Status,
@@ -60,8 +59,7 @@ pub(crate) struct Correction {
 impl<T: 'static> Store<T> {
     pub(crate) fn new(feed: Feed, shape: Arc<Shape<T>>) -> Self {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
-        let state =
-            RwLock::new(State { table: Table::new(), status: Status::default(), loaded: false, reflects: 0 });
+        let state = RwLock::default();
         let id = NEXT_ID.fetch_add(1, Ordering::Relaxed);
         let changes = watch::Sender::new(());
         Self {

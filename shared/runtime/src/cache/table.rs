@@ -6,11 +6,15 @@ use std::{
     sync::Arc,
 };
 
+use educe::Educe;
+
 use crate::model::{Key, Object};
 
 type Mapping<T, V> = Box<dyn Fn(&Object<T>) -> Vec<V> + Send + Sync>;
 
 /// What a worker declared about a feed's objects.
+#[derive(Educe)]
+#[educe(Default(bound(false)))]
 pub(crate) struct Shape<T> {
     pub keys: Vec<Mapping<T, Key>>,
     pub indexes: Vec<(&'static str, Mapping<T, String>)>,
@@ -24,10 +28,6 @@ pub(crate) struct Placement {
 }
 
 impl<T> Shape<T> {
-    pub fn new() -> Self {
-        Self { keys: Vec::new(), indexes: Vec::new() }
-    }
-
     /// Gives `None` if one of the worker's functions panics.
     pub fn place(&self, object: &Object<T>) -> Option<Placement> {
         let values = self.indexes.iter().enumerate();
@@ -87,6 +87,8 @@ pub(crate) fn differs<T: PartialEq>(old: Option<&Slot<T>>, new: Option<&Slot<T>>
     }
 }
 
+#[derive(Educe)]
+#[educe(Default(bound(false)))]
 pub(crate) struct Table<T> {
     pub objects: HashMap<Key, Slot<T>>,
     index: HashMap<(usize, String), BTreeSet<Key>>,
@@ -95,10 +97,6 @@ pub(crate) struct Table<T> {
 }
 
 impl<T> Table<T> {
-    pub fn new() -> Self {
-        Self { objects: HashMap::new(), index: HashMap::new(), keys: HashMap::new() }
-    }
-
     /// Stores or removes an object, and gives the placements of its old and new state.
     pub fn set(&mut self, shape: &Shape<T>, key: &Key, slot: Option<Slot<T>>) -> [Placement; 2] {
         let old = self.objects.remove(key).map(|old| old.placement(shape)).unwrap_or_default();
@@ -136,7 +134,7 @@ mod tests {
     use super::*;
 
     fn shape() -> Shape<u8> {
-        let mut shape = Shape::new();
+        let mut shape = Shape::default();
         shape.keys.push(Box::new(|object: &Object<u8>| vec![(10 / object.data).to_string().into()]));
         shape.indexes.push(("value", Box::new(|object| vec![object.data.to_string()])));
         shape
@@ -167,8 +165,8 @@ mod tests {
                 changes in prop::collection::vec(("[a-d]", prop::option::of(1..4u8)), 0..40),
             ) {
     let shape = shape();
-    let mut table = Table::new();
-    let mut rebuilt = Table::new();
+    let mut table = Table::default();
+    let mut rebuilt = Table::default();
                 for (name, data) in &changes {
                     table.set(&shape, &name.as_str().into(), data.map(|data| known(data, "")));
                 }

@@ -2,21 +2,17 @@
 
 use std::{
     panic::{AssertUnwindSafe, catch_unwind},
-    sync::{Arc, LazyLock},
+    sync::Arc,
 };
 
 use kubebus_bus::{
     Bus,
     feed::{Change, Sink, Status, follow},
 };
-use kubebus_protocol::{
-    codec,
-    feed::{FeedState, Op, Outline},
-    intent::{Cause, Target},
-};
+use kubebus_protocol::{Cause, FeedState, Op, Outline, Target, codec};
 use kubebus_telemetry::{
     conventions,
-    metrics::{self, Counter, Gauge, KeyValue},
+    metrics::{self, KeyValue},
 };
 use serde::de::DeserializeOwned;
 use tokio_util::sync::CancellationToken;
@@ -30,18 +26,13 @@ use crate::{
     schedule::{Part, Schedule, Trigger},
 };
 
-static COMPLETE: LazyLock<Gauge<i64>> = LazyLock::new(|| {
-    metrics::gauge("kubebus.cache.complete", "1 while a worker's cache has all of its feed")
-});
-static STALLED: LazyLock<Gauge<i64>> =
-    LazyLock::new(|| metrics::gauge("kubebus.cache.stalled", "1 while a worker gets no marks of its feed"));
-static OBJECTS: LazyLock<Gauge<i64>> =
-    LazyLock::new(|| metrics::gauge("kubebus.cache.objects", "Objects in a worker's cache"));
-static MARKS: LazyLock<Counter<u64>> =
-    LazyLock::new(|| metrics::counter("kubebus.cache.marks", "Marks that a worker received"));
-static UNREADABLE: LazyLock<Counter<u64>> = LazyLock::new(|| {
-    metrics::counter("kubebus.cache.unreadable", "Object versions that a worker could not read")
-});
+metrics::declare! {
+    COMPLETE = gauge("kubebus.cache.complete", "1 while a worker's cache has all of its feed");
+    STALLED = gauge("kubebus.cache.stalled", "1 while a worker gets no marks of its feed");
+    OBJECTS = gauge("kubebus.cache.objects", "Objects in a worker's cache");
+    MARKS = counter("kubebus.cache.marks", "Marks that a worker received");
+    UNREADABLE = counter("kubebus.cache.unreadable", "Object versions that a worker could not read");
+}
 
 /// What a worker can cache: a narrow struct that decodes from an object.
 pub trait Data: DeserializeOwned + PartialEq + Send + Sync + 'static {}
@@ -73,7 +64,7 @@ pub(super) async fn keep_in_step<T: Data>(
     let following = cache.stop.run_until_cancelled(follow(&bus, &cache.feed, &mut updater));
     stopped.run_until_cancelled(following).await;
     let mut state = cache.state.write();
-    state.table = Table::new();
+    state.table = Table::default();
     state.status = Status::default();
     state.loaded = false;
     OBJECTS.record(0, &updater.labels);
@@ -175,7 +166,7 @@ impl<T: Data> Updater<'_, T> {
 
 impl<T: Data> Sink for Updater<'_, T> {
     fn restart(&mut self) {
-        self.loading = Some(Table::new());
+        self.loading = Some(Table::default());
     }
 
     fn change(&mut self, change: Change) {

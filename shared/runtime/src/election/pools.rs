@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 
 use kubebus_bus::{Bucket, Bus, Error};
 use kubebus_protocol::{
-    member::{MEMBER_PREFIX, MemberEntry, MemberState},
+    MemberEntry, MemberState,
+    member::MEMBER_PREFIX,
     pool::{Candidacy, LeaseEntry, Pool, Purpose, SECTION, SERVICE},
 };
 use serde::Serialize;

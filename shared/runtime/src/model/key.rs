@@ -1,12 +1,16 @@
 //! Keys: the units of work.
 
-use std::{fmt, sync::Arc};
+use std::sync::Arc;
 
+use derive_more::{AsRef, Debug, Display, From};
 use kubebus_protocol::shard::shard_of;
 
 /// What a worker reconciles, and how an object is looked up: `namespace/name`, or `name` for a
 /// cluster-scoped object. A worker's keys may be any text.
-#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash, AsRef, Debug, Display, From)]
+#[as_ref(str)]
+#[debug("{_0:?}")]
+#[from(&str, String)]
 pub struct Key(Arc<str>);
 
 impl Key {
@@ -32,35 +36,5 @@ impl Key {
 
     pub(crate) fn shard(&self) -> usize {
         shard_of(&self.0)
-    }
-}
-
-impl From<&str> for Key {
-    fn from(text: &str) -> Self {
-        Self(text.into())
-    }
-}
-
-impl From<String> for Key {
-    fn from(text: String) -> Self {
-        Self(text.into())
-    }
-}
-
-impl AsRef<str> for Key {
-    fn as_ref(&self) -> &str {
-        &self.0
-    }
-}
-
-impl fmt::Display for Key {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0)
-    }
-}
-
-impl fmt::Debug for Key {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(f)
     }
 }

@@ -1,8 +1,9 @@
 //! A cached object, and the writes that can be made against it.
 
-use std::{collections::BTreeMap, ops::Deref};
+use std::collections::BTreeMap;
 
-use kubebus_protocol::intent::{Intent, Target, Verb};
+use derive_more::Deref;
+use kubebus_protocol::{Intent, Target, Verb};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::Value;
 
@@ -23,7 +24,7 @@ use super::Key;
 /// assert_eq!(pod.delete().resource_version, "7");
 /// # Ok::<(), serde_json::Error>(())
 /// ```
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Deref)]
 pub struct Object<T> {
     /// The apiVersion at which it was read.
     pub api_version: String,
@@ -38,15 +39,8 @@ pub struct Object<T> {
     /// Its resourceVersion.
     pub resource_version: String,
     /// The declared fields. A change that leaves these equal runs no key.
+    #[deref]
     pub data: T,
-}
-
-impl<T> Deref for Object<T> {
-    type Target = T;
-
-    fn deref(&self) -> &T {
-        &self.data
-    }
 }
 
 impl<T: DeserializeOwned> Object<T> {

@@ -2,7 +2,8 @@
 
 use std::{fmt, time::Duration};
 
-use kubebus_protocol::{intent::Intent, reply::Refusal};
+use derive_more::{Display, Error, From};
+use kubebus_protocol::{Intent, Refusal};
 
 use super::Unknown;
 
@@ -55,14 +56,16 @@ impl From<Intent> for Plan {
 }
 
 /// Why a pass stopped without a plan. Pass it up with `?`.
-#[derive(Debug)]
-pub struct Halt(pub(crate) Stop);
+#[derive(Debug, Display, Error, From)]
+#[from(Unknown, Refusal)]
+pub struct Halt(#[error(not(source))] pub(crate) Stop);
 
-#[derive(Debug)]
+#[derive(Debug, Display, From)]
 pub(crate) enum Stop {
     /// The key waits until the thing is known.
     Unknown(Unknown),
     /// The pass runs again with the answer to this.
+    #[display("waiting for an answer about {}", _0.target)]
     Ask(Box<Intent>),
     Refused(Refusal),
     Failed(String),
@@ -74,28 +77,3 @@ impl Halt {
         Self(Stop::Failed(why.to_string()))
     }
 }
-
-impl From<Unknown> for Halt {
-    fn from(unknown: Unknown) -> Self {
-        Self(Stop::Unknown(unknown))
-    }
-}
-
-impl From<Refusal> for Halt {
-    fn from(refusal: Refusal) -> Self {
-        Self(Stop::Refused(refusal))
-    }
-}
-
-impl fmt::Display for Halt {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match &self.0 {
-            Stop::Unknown(unknown) => unknown.fmt(f),
-            Stop::Ask(intent) => write!(f, "waiting for an answer about {}", intent.target),
-            Stop::Refused(refusal) => refusal.fmt(f),
-            Stop::Failed(why) => f.write_str(why),
-        }
-    }
-}
-
-impl std::error::Error for Halt {}

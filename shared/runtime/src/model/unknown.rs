@@ -1,6 +1,6 @@
 //! The third answer to a read, besides present and absent.
 
-use kubebus_protocol::feed::FeedState;
+use kubebus_protocol::FeedState;
 
 /// A read that can say neither present nor absent. With `?` in a pass, the key waits until it can.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]

@@ -4,11 +4,7 @@ use std::sync::Arc;
 
 use jiff::Timestamp;
 use kubebus_bus::Claim;
-use kubebus_protocol::{
-    feed::Feed,
-    intent::{Cause, Intent, Request, Target},
-    reply::{Code, Done, Refusal},
-};
+use kubebus_protocol::{Cause, Code, Done, Feed, Intent, Refusal, Request, Target};
 use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 

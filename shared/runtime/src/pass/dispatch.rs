@@ -1,17 +1,13 @@
 //! Runs the keys of the shards that this replica owns.
 
-use std::{
-    collections::HashMap,
-    sync::{Arc, LazyLock},
-    time::Duration,
-};
+use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use kubebus_bus::{Claim, Claims, Member, Owned};
 use kubebus_protocol::{
-    member::ClaimRef,
-    shard::{SHARDS, Spread, claim_name},
+    ClaimRef, Spread,
+    shard::{SHARDS, claim_name},
 };
-use kubebus_telemetry::metrics::{self, Gauge, KeyValue};
+use kubebus_telemetry::metrics::{self, KeyValue};
 use tokio::{task::JoinSet, time::Instant};
 use tokio_util::sync::CancellationToken;
 
@@ -30,10 +26,10 @@ use crate::{
 const DRAIN_TIME: Duration = Duration::from_secs(15);
 const REPORT_EVERY: Duration = Duration::from_secs(1);
 
-static SHARDS_OWNED: LazyLock<Gauge<i64>> =
-    LazyLock::new(|| metrics::gauge("kubebus.shards", "Shards that a replica holds"));
-static WAITING: LazyLock<Gauge<i64>> =
-    LazyLock::new(|| metrics::gauge("kubebus.queue.keys", "Keys that are due and not yet running"));
+metrics::declare! {
+    SHARDS_OWNED = gauge("kubebus.shards", "Shards that a replica holds");
+    WAITING = gauge("kubebus.queue.keys", "Keys that are due and not yet running");
+}
 
 struct Finished<M> {
     key: Key,

@@ -1,20 +1,13 @@
 //! One pass over one key: wait for its own writes, decide, send the plan.
 
-use std::{
-    panic::AssertUnwindSafe,
-    sync::{Arc, LazyLock},
-    time::Duration,
-};
+use std::{panic::AssertUnwindSafe, sync::Arc, time::Duration};
 
 use futures::FutureExt;
 use kubebus_bus::{Claim, delay_after};
-use kubebus_protocol::{
-    intent::{Cause, Verb},
-    reply::Refusal,
-};
+use kubebus_protocol::{Cause, Refusal, Verb};
 use kubebus_telemetry::{
     conventions,
-    metrics::{self, Counter, Histogram, KeyValue},
+    metrics::{self, KeyValue},
     trace,
 };
 use tokio::time::Instant;
@@ -34,17 +27,12 @@ const MAX_ASKS: usize = 256;
 const MAX_TRANSIENT_BACKOFF: Duration = Duration::from_secs(3);
 const MAX_TIMER: Duration = Duration::from_secs(365 * 24 * 3600);
 
-static PASSES: LazyLock<Counter<u64>> =
-    LazyLock::new(|| metrics::counter("kubebus.reconciles", "Passes over a key, by outcome"));
-static DURATION: LazyLock<Histogram<f64>> = LazyLock::new(|| {
-    metrics::duration("kubebus.reconcile.duration", "The time of one pass, its writes included")
-});
-static LATENCY: LazyLock<Histogram<f64>> = LazyLock::new(|| {
-    metrics::duration(
-        "kubebus.change_to_write.duration",
-        "From a change reaching a worker to its writes being done",
-    )
-});
+metrics::declare! {
+    PASSES = counter("kubebus.reconciles", "Passes over a key, by outcome");
+    DURATION = duration("kubebus.reconcile.duration", "The time of one pass, its writes included");
+    LATENCY = duration("kubebus.change_to_write.duration",
+        "From a change reaching a worker to its writes being done");
+}
 
 /// What is kept of a key between passes, while this replica owns it.
 #[derive(Default)]

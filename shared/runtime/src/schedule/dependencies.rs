@@ -1,9 +1,8 @@
 //! Which keys read what in their last pass.
 
-use std::{
-    collections::{HashMap, HashSet},
-    hash::{DefaultHasher, Hash, Hasher},
-};
+use std::collections::{HashMap, HashSet};
+
+use kubebus_bus::hash;
 
 use crate::model::Key;
 
@@ -29,9 +28,7 @@ pub(crate) struct Topic(u64);
 
 impl Part<'_> {
     pub fn of(self, store: u64) -> Topic {
-        let mut hasher = DefaultHasher::new();
-        (store, self).hash(&mut hasher);
-        Topic(hasher.finish())
+        Topic(hash((store, self)))
     }
 }
 

@@ -5,7 +5,7 @@ use std::{
     sync::Arc,
 };
 
-use kubebus_protocol::intent::Cause;
+use kubebus_protocol::Cause;
 use tokio::time::Instant;
 
 use crate::model::Key;

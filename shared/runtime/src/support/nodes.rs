@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use kubebus_protocol::{feed::Feed, selector::Selector};
+use kubebus_protocol::{Feed, Selector};
 
 const DEFAULT_ANNOTATION: (&str, &str) = ("kwok.x-k8s.io/node", "fake");
 

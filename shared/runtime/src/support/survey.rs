@@ -1,11 +1,11 @@
 //! Asking every replica of a worker at once, as a command that reports on the worker must.
 
-use std::{convert::Infallible, marker::PhantomData, time::Duration};
+use std::{convert::Infallible, marker::PhantomData};
 
 use async_nats::{StatusCode, Subscriber};
 use futures::StreamExt;
-use kubebus_bus::{Backoff, Bus, Error};
-use kubebus_protocol::{codec, names::Name, reply::Reply};
+use kubebus_bus::{Bus, Error};
+use kubebus_protocol::{Name, Reply, codec};
 use serde::{Serialize, de::DeserializeOwned};
 
 use crate::{api::Handle, model::Key, schedule::is_in};
@@ -27,13 +27,11 @@ impl<A: DeserializeOwned> Survey<A> {
         let inbox = client.new_inbox();
         let answers = client.subscribe(inbox.clone()).await.map_err(|_| Error::Disconnected)?;
         let headers = kubebus_bus::protocol_headers(None);
-        let sent = client.publish_with_reply_and_headers(
-            subject.clone(),
-            inbox,
-            headers,
-            codec::encode(question)?.into(),
-        );
-        sent.await.map_err(Error::nats)?;
+        let body = codec::encode(question)?.into();
+        client
+            .publish_with_reply_and_headers(subject.clone(), inbox, headers, body)
+            .await
+            .map_err(Error::nats)?;
         Ok(Self { answers, subject, answer: PhantomData })
     }
 
@@ -57,28 +55,24 @@ impl Handle {
         answer: impl Fn(Q) -> Vec<A>,
     ) -> Infallible {
         let bus = self.bus().await;
-        let mut backoff = Backoff::up_to(Duration::from_secs(1));
-        if bus.is_shadow() {
-            return std::future::pending().await;
-        }
-        loop {
-            if let Ok(mut questions) =
-                bus.client().subscribe(bus.subjects().survey("*", bus.identity())).await
-            {
-                while let Some(question) = questions.next().await {
-                    let Some((_, to)) = bus.sender_of(&question) else { continue };
-                    match Bus::read(&question).map(&answer) {
-                        Ok(answers) => {
-                            for one in answers {
-                                bus.reply(to.clone(), Ok(one)).await;
-                            }
+        let subject = bus.subjects().survey("*", bus.identity());
+        // The client renews a subscription by itself, so this ends only with the client.
+        if !bus.is_shadow()
+            && let Ok(mut questions) = bus.client().subscribe(subject).await
+        {
+            while let Some(question) = questions.next().await {
+                let Some((_, to)) = bus.sender_of(&question) else { continue };
+                match Bus::read(&question).map(&answer) {
+                    Ok(answers) => {
+                        for one in answers {
+                            bus.reply(to.clone(), Ok(one)).await;
                         }
-                        Err(refusal) => bus.reply::<A>(to, Err(refusal)).await,
                     }
+                    Err(refusal) => bus.reply::<A>(to, Err(refusal)).await,
                 }
             }
-            backoff.wait().await;
         }
+        std::future::pending().await
     }
 
     /// Whether a key is this replica's, and neither running nor due to run. What its last pass found then

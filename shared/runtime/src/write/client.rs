@@ -3,10 +3,7 @@
 use std::sync::Arc;
 
 use kubebus_bus::Bus;
-use kubebus_protocol::{
-    intent::{Intent, Request, Target},
-    reply::{Code, Done, Refusal},
-};
+use kubebus_protocol::{Code, Done, Intent, Refusal, Request, Target, refusal};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
@@ -64,7 +61,6 @@ pub(crate) fn found(outcome: Result<Done, Refusal>) -> Result<Option<Value>, Ref
 }
 
 pub(crate) fn decode<T: DeserializeOwned>(object: &Value) -> Result<Object<T>, Refusal> {
-    Object::from_json(object).map_err(|error| {
-        Refusal::new(Code::Invalid, format_args!("cannot read {}: {error}", Target::of(object)))
-    })
+    Object::from_json(object)
+        .map_err(|error| refusal!(Invalid, "cannot read {}: {error}", Target::of(object)))
 }

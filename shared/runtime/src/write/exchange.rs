@@ -3,10 +3,7 @@
 use std::time::{Duration, Instant};
 
 use kubebus_bus::{Bus, Error};
-use kubebus_protocol::{
-    intent::{Intent, Request},
-    reply::{Code, Done, Refusal},
-};
+use kubebus_protocol::{Code, Done, Intent, Refusal, Request};
 use kubebus_telemetry::{conventions, trace};
 use tracing::{Span, field::Empty};
 

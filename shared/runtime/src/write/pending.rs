@@ -2,12 +2,7 @@
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
-use kubebus_protocol::{
-    feed::Feed,
-    intent::{Cause, Intent, Target, Verb},
-    reply::{Code, Done, Refusal},
-    selector::Selector,
-};
+use kubebus_protocol::{Cause, Code, Done, Feed, Intent, Refusal, Selector, Target, Verb};
 use serde::Deserialize;
 use serde_json::Value;
 use tokio::time::Instant;

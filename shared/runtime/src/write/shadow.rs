@@ -1,18 +1,10 @@
 //! What a shadow does in place of a write: a dry run, and a log line with its diff.
 
-use std::{
-    hash::{DefaultHasher, Hash, Hasher},
-    sync::LazyLock,
-    time::Duration,
-};
+use std::{sync::LazyLock, time::Duration};
 
-use kubebus_bus::{Bus, Recent};
-use kubebus_protocol::{
-    diff::Diff,
-    intent::{Intent, Request, Verb},
-    reply::{Code, Done, Refusal},
-};
-use kubebus_telemetry::metrics::{self, Counter, KeyValue};
+use kubebus_bus::{Bus, Recent, hash};
+use kubebus_protocol::{Code, Diff, Done, Intent, Refusal, Request, Verb};
+use kubebus_telemetry::metrics::{self, KeyValue};
 
 use super::exchange::exchange;
 
@@ -20,8 +12,7 @@ const MAX_SHOWN: usize = 100_000;
 
 /// Hashes of the writes shown. None of them lands, so a worker may well plan each again and again.
 static SHOWN: LazyLock<Recent<u64>> = LazyLock::new(|| Recent::new(MAX_SHOWN, Duration::MAX));
-static WRITES: LazyLock<Counter<u64>> =
-    LazyLock::new(|| metrics::counter("kubebus.shadow.writes", "Distinct writes that a shadow would make"));
+metrics::declare! { WRITES = counter("kubebus.shadow.writes", "Distinct writes that a shadow would make"); }
 
 /// Answers as the API server would have, and changes nothing.
 pub(crate) async fn send(bus: &Bus, mut request: Request) -> Result<Done, Refusal> {
@@ -58,12 +49,6 @@ pub(crate) async fn send(bus: &Bus, mut request: Request) -> Result<Done, Refusa
         done.object.take_if(|_| !planned.return_object);
     }
     outcome
-}
-
-fn hash(value: impl Hash) -> u64 {
-    let mut hasher = DefaultHasher::new();
-    value.hash(&mut hasher);
-    hasher.finish()
 }
 
 /// What to say of a write, and a hash that ignores its values, which may hold the time. There is nothing
