@@ -3,6 +3,8 @@
 use kubebus_sandbox::{Api, Output, Port, Sandbox, eventually};
 use serde_json::{Value, json};
 
+use crate::harness::Suite;
+
 const V1: &str = "apiextensions.k8s.io/v1";
 const KIND: &str = "CustomResourceDefinition";
 const CLUSTERS: &str = "clusters.cluster.x-k8s.io";
@@ -10,6 +12,11 @@ const CLUSTERS: &str = "clusters.cluster.x-k8s.io";
 /// Every way in which kubectl writes a file's objects without deleting them first.
 const WAYS: [&[&str]; 4] =
     [&["apply"], &["apply", "--server-side", "--force-conflicts"], &["replace"], &["create"]];
+
+pub fn register(suite: &mut Suite) {
+    suite.test(our_crds_install_and_update_but_never_replace_another_projects);
+    suite.test(a_cluster_that_cannot_be_asked_is_an_error_and_prints_nothing);
+}
 
 /// Cluster API's own CRD, as far as kubebus can tell.
 fn theirs(conversion: Value) -> String {
@@ -42,7 +49,6 @@ async fn spec(api: &Api, name: &str) -> Value {
     api.field(V1, KIND, name, "/spec").await
 }
 
-#[tokio::test]
 async fn our_crds_install_and_update_but_never_replace_another_projects() {
     let sandbox = crate::sandbox().start().await;
     let api = sandbox.api();
@@ -92,7 +98,6 @@ async fn our_crds_install_and_update_but_never_replace_another_projects() {
     assert_eq!(spec(api, CLUSTERS).await, untouched);
 }
 
-#[tokio::test]
 async fn a_cluster_that_cannot_be_asked_is_an_error_and_prints_nothing() {
     let sandbox = crate::sandbox().without_control_plane().start().await;
     let nobody = Port::reserve();

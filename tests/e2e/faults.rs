@@ -2,6 +2,17 @@
 
 use kubebus_faults::schedule::{self, Fault, Round, Who};
 
+use crate::harness::{Group, Suite};
+
+pub fn register(suite: &mut Suite) {
+    // One run after the other, since each keeps a core busy.
+    suite.group(
+        Group::without_rig()
+            .then(the_promises_hold_under_chosen_faults)
+            .then(the_promises_hold_under_a_seeded_schedule),
+    );
+}
+
 async fn passes(seed: u64, rounds: impl IntoIterator<Item = Round>) {
     let rounds = Vec::from_iter(rounds);
     let report = kubebus_faults::run(crate::sandbox(), seed, rounds.clone()).await;
@@ -9,9 +20,7 @@ async fn passes(seed: u64, rounds: impl IntoIterator<Item = Round>) {
     assert_eq!(report.recoveries.len(), rounds.len());
 }
 
-/// One run after the other, since each keeps a core busy.
-#[tokio::test(flavor = "multi_thread")]
-async fn the_promises_hold_under_faults() {
+async fn the_promises_hold_under_chosen_faults() {
     // The first two kinds are those with which `tests/faults/mutants` trips the checker.
     let chosen = [
         (Fault::Pause(Who::One("writer", 0)), 12),
@@ -20,5 +29,8 @@ async fn the_promises_hold_under_faults() {
         (Fault::Wipe, 0),
     ];
     passes(1, chosen.map(|(fault, seconds)| Round::alone(fault, seconds))).await;
+}
+
+async fn the_promises_hold_under_a_seeded_schedule() {
     passes(2, schedule::first(6, schedule::rounds(2))).await;
 }

@@ -9,9 +9,24 @@ use kubebus_sandbox::{
 };
 use serde_json::{Value, json};
 
+use crate::harness::{Group, Suite};
+
 const LEASES: &str = "coordination.k8s.io/v1";
 const HOLDER: &str = "kubebus/lease-renewer";
 const INTERVAL: Duration = Duration::from_secs(2);
+
+pub fn register(suite: &mut Suite) {
+    suite.test(at_rest_each_node_costs_one_put_an_interval_through_restarts_and_a_wipe);
+    suite.test(nodes_recover_from_a_lapse_and_from_deletions_that_the_feed_does_not_show);
+    suite.group(
+        Group::new(Rig::start, |rig| &rig.sb)
+            .shared(selection_follows_the_annotation)
+            .shared(a_kubelets_lease_gets_an_event_however_old)
+            .shared(another_live_holder_is_waited_out)
+            .shared(given_capacity_and_an_odd_name_are_kept)
+            .shared(one_trace_spans_three_processes),
+    );
+}
 
 fn renewer(sb: &Sandbox) -> Launch {
     sb.kubebus(["lease-renewer", "--node-lease-duration-seconds=8"])
@@ -46,25 +61,30 @@ fn held_by(node: &str, holder: &str, seconds: u32) -> Value {
     })
 }
 
-#[tokio::test]
-async fn only_simulated_nodes_are_kept_ready_and_one_trace_spans_the_pipeline() {
-    let sb = crate::sandbox().start().await;
-    let verbose = |launch: Launch| launch.arg("--log-format=json").arg("--log=info,kubebus=debug").start();
-    let services = tokio::join!(
-        verbose(sb.kubebus(["watcher"])),
-        verbose(renewer(&sb)),
-        verbose(sb.kubebus(["writer"]))
-    );
-    tokio::join!(
-        selection_follows_the_annotation(sb.api()),
-        a_kubelets_lease_gets_an_event_however_old(sb.api()),
-        another_live_holder_is_waited_out(sb.api()),
-        given_capacity_and_an_odd_name_are_kept(sb.api()),
-        one_trace_spans_three_processes(sb.api(), [&services.0, &services.1, &services.2]),
-    );
+/// The three services, each with a detailed log in JSON.
+struct Rig {
+    watcher: Service,
+    renewer: Service,
+    writer: Service,
+    api: Api,
+    sb: Sandbox,
 }
 
-async fn selection_follows_the_annotation(api: &Api) {
+impl Rig {
+    async fn start() -> Self {
+        let sb = crate::sandbox().start().await;
+        let verbose =
+            |launch: Launch| launch.arg("--log-format=json").arg("--log=info,kubebus=debug").start();
+        let (watcher, renewer, writer) = tokio::join!(
+            verbose(sb.kubebus(["watcher"])),
+            verbose(renewer(&sb)),
+            verbose(sb.kubebus(["writer"]))
+        );
+        Self { watcher, renewer, writer, api: sb.api().clone(), sb }
+    }
+}
+
+async fn selection_follows_the_annotation(Rig { api, .. }: &Rig) {
     let annotate = async |value: Value| {
         api.patch("v1", "Node", "real", json!({"metadata": {"annotations": {"kwok.x-k8s.io/node": value}}}))
             .await
@@ -83,7 +103,7 @@ async fn selection_follows_the_annotation(api: &Api) {
     consistently("renewals to have stopped", 2 * INTERVAL, async || lease(api, "real").await == last).await;
 }
 
-async fn a_kubelets_lease_gets_an_event_however_old(api: &Api) {
+async fn a_kubelets_lease_gets_an_event_however_old(Rig { api, .. }: &Rig) {
     let before = api.create(held_by("machine", "machine", 1)).await;
     api.create(simulated_node("machine")).await;
     let warnings = async || {
@@ -102,7 +122,7 @@ async fn a_kubelets_lease_gets_an_event_however_old(api: &Api) {
     .await;
 }
 
-async fn another_live_holder_is_waited_out(api: &Api) {
+async fn another_live_holder_is_waited_out(Rig { api, .. }: &Rig) {
     api.create(held_by("shared", "someone-else", 6)).await;
     api.create(simulated_node("shared")).await;
     let mut micros = 0;
@@ -126,7 +146,7 @@ async fn another_live_holder_is_waited_out(api: &Api) {
     );
 }
 
-async fn given_capacity_and_an_odd_name_are_kept(api: &Api) {
+async fn given_capacity_and_an_odd_name_are_kept(Rig { api, .. }: &Rig) {
     let name = format!("{}.{}", ["a"; 125].join("."), "end");
     let mut sized = simulated_node(&name);
     sized["metadata"]["labels"] = json!({});
@@ -141,7 +161,7 @@ async fn given_capacity_and_an_odd_name_are_kept(api: &Api) {
     );
 }
 
-async fn one_trace_spans_three_processes(api: &Api, [watcher, renewer, writer]: [&Service; 3]) {
+async fn one_trace_spans_three_processes(Rig { api, watcher, renewer, writer, .. }: &Rig) {
     let lines = |service: &Service| {
         Vec::from_iter(service.log().lines().filter_map(|line| serde_json::from_str::<Value>(line).ok()))
     };
@@ -160,7 +180,6 @@ async fn one_trace_spans_three_processes(api: &Api, [watcher, renewer, writer]: 
     .await;
 }
 
-#[tokio::test]
 async fn at_rest_each_node_costs_one_put_an_interval_through_restarts_and_a_wipe() {
     let sb = crate::sandbox().audit_log().start().await;
     let api = sb.api();
@@ -195,7 +214,8 @@ async fn at_rest_each_node_costs_one_put_an_interval_through_restarts_and_a_wipe
     assert_eq!(ours().iter().find(watched), None);
     eventually_eq("watches on nodes with five replicas", servers_own + 1.0, node_watches).await;
 
-    let (settled, mut renewals) = (ours().len(), api.watch(LEASES, "Lease", "kube-node-lease").await);
+    let settled = ours().len();
+    let mut renewals = api.watch(LEASES, "Lease", "kube-node-lease").await;
     assert!(replicas.pop().unwrap().terminate().await.success());
     replicas.truncate(2);
     replicas[0].kill();
@@ -207,8 +227,8 @@ async fn at_rest_each_node_costs_one_put_an_interval_through_restarts_and_a_wipe
     }
 
     for entry in &ours()[settled..] {
-        let (verb, resource) =
-            (entry["verb"].as_str().unwrap(), entry["objectRef"]["resource"].as_str().unwrap_or_default());
+        let verb = entry["verb"].as_str().unwrap();
+        let resource = entry["objectRef"]["resource"].as_str().unwrap_or_default();
         assert!(
             matches!((verb, resource), ("get", _) | ("list" | "watch", "nodes") | ("update", "leases")),
             "{entry}"
@@ -232,7 +252,6 @@ async fn at_rest_each_node_costs_one_put_an_interval_through_restarts_and_a_wipe
     }
 }
 
-#[tokio::test]
 async fn nodes_recover_from_a_lapse_and_from_deletions_that_the_feed_does_not_show() {
     let sb = crate::sandbox().node_grace(Duration::from_secs(12)).start().await;
     let api = sb.api();

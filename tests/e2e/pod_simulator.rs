@@ -2,45 +2,47 @@
 
 use std::time::Duration;
 
-use futures::{FutureExt, StreamExt};
-use kubebus_sandbox::{Api, Sandbox, Service, condition, consistently, eventually, eventually_eq, is_ready};
+use futures::{FutureExt, StreamExt, stream::BoxStream};
+use kubebus_sandbox::{
+    Api, Sandbox, Service, condition, consistently, eventually, eventually_eq, is_ready, simulated_node,
+};
 use serde_json::{Value, json};
+
+use crate::harness::{Group, Suite};
 
 const NODES: usize = 100;
 const NODE_GRACE: Duration = Duration::from_secs(20);
 /// A quarter of the Lease's duration.
 const INTERVAL: Duration = Duration::from_secs(4);
 
-#[tokio::test(flavor = "multi_thread")]
-async fn pods_run_through_lapses_restarts_and_bursts() {
-    let sandbox = crate::sandbox().node_grace(NODE_GRACE).scheduler().audit_log().start().await;
-    let [_watcher, _writer, mut simulator] =
-        sandbox.start_services(["watcher", "writer", "pod-simulator"]).await;
-    let mut renewer = sandbox.kubebus(["lease-renewer", "--node-lease-duration-seconds=16"]).start().await;
-    let api = sandbox.api();
-    api.create_nodes("first", 1).await;
-    tokio::join!(
-        a_pod_gets_the_status_of_a_running_one(api),
-        a_deletion_is_completed_but_finalizers_stay(api),
-        pods_follow_the_selection_of_their_node(api),
+pub fn register(suite: &mut Suite) {
+    suite.group(
+        Group::new(Rig::start, |rig| &rig.sandbox)
+            .shared(a_pod_gets_the_status_of_a_running_one)
+            .shared(a_deletion_is_completed_but_finalizers_stay)
+            .shared(pods_follow_the_selection_of_their_node)
+            .exclusive(pods_return_to_ready_after_a_lapse)
+            .exclusive(a_burst_of_pods_runs_and_no_node_leaves_ready)
+            .exclusive(idle_pods_cost_no_calls_through_a_restart),
     );
-    Box::pin(pods_return_to_ready_after_a_lapse(api, &renewer)).await;
+}
 
-    api.create_nodes("node", NODES).await;
-    eventually("the nodes to be Ready", async || api.ready_nodes().await > NODES).await;
-    let mut node_changes = api.watch("v1", "Node", "").await;
-    Box::pin(a_burst_of_pods_runs(api)).await;
-    // The audit log is written after each answer, so this pod's start lets the burst's last calls arrive.
-    api.create(pod("default", "before-restart", json!({}))).await;
-    ready_pod(api, "default/before-restart").await;
-    let calls_before = sandbox.control_plane().audit_log().len();
-    renewer.restart();
-    simulator.restart();
-    api.create(pod("default", "after-restart", json!({}))).await;
-    ready_pod(api, "default/after-restart").await;
-    Box::pin(idle_pods_cost_no_calls(&sandbox, calls_before)).await;
-    while let Some(Some(change)) = node_changes.next().now_or_never() {
-        assert!(is_ready(&change["object"]), "a node left Ready: {change}");
+/// The pipeline and both workers, with the simulated node `first-0`.
+struct Rig {
+    simulator: Service,
+    renewer: Service,
+    _core: [Service; 2],
+    api: Api,
+    sandbox: Sandbox,
+}
+
+impl Rig {
+    async fn start() -> Self {
+        let sandbox = crate::sandbox().node_grace(NODE_GRACE).scheduler().audit_log().start().await;
+        let [simulator, core @ ..] = sandbox.start_services(["pod-simulator", "watcher", "writer"]).await;
+        let renewer = sandbox.kubebus(["lease-renewer", "--node-lease-duration-seconds=16"]).start().await;
+        sandbox.api().create_nodes("first", 1).await;
+        Self { simulator, renewer, _core: core, api: sandbox.api().clone(), sandbox }
     }
 }
 
@@ -53,7 +55,7 @@ async fn ready_pod(api: &Api, key: &str) -> Value {
     eventually(&format!("{key} to be Ready"), async || api.get("v1", "Pod", key).await.filter(is_ready)).await
 }
 
-async fn a_pod_gets_the_status_of_a_running_one(api: &Api) {
+async fn a_pod_gets_the_status_of_a_running_one(Rig { api, .. }: &Rig) {
     api.create_namespace("status").await;
     let init = json!([{"name": "setup", "image": "none"}, {"name": "sidecar", "image": "none", "restartPolicy": "Always"}]);
     let spec = json!({"initContainers": init, "readinessGates": [{"conditionType": "example.com/gate"}]});
@@ -78,7 +80,7 @@ async fn a_pod_gets_the_status_of_a_running_one(api: &Api) {
     eventually_eq("the Job's pod to succeed", json!(1), succeeded).await;
 }
 
-async fn a_deletion_is_completed_but_finalizers_stay(api: &Api) {
+async fn a_deletion_is_completed_but_finalizers_stay(Rig { api, .. }: &Rig) {
     api.create_namespace("deletion").await;
     let mut held = pod("deletion", "held", json!({"terminationGracePeriodSeconds": 3600}));
     held["metadata"]["finalizers"] = json!(["example.com/hold"]);
@@ -93,7 +95,7 @@ async fn a_deletion_is_completed_but_finalizers_stay(api: &Api) {
     assert_eq!(api.get("v1", "Pod", "deletion/held").await, None);
 }
 
-async fn pods_follow_the_selection_of_their_node(api: &Api) {
+async fn pods_follow_the_selection_of_their_node(Rig { api, .. }: &Rig) {
     api.create_namespace("selection").await;
     let real = json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": "real"}, "spec": {"unschedulable": true}});
     api.create(real).await;
@@ -115,7 +117,7 @@ async fn pods_follow_the_selection_of_their_node(api: &Api) {
     .await;
 }
 
-async fn pods_return_to_ready_after_a_lapse(api: &Api, renewer: &Service) {
+async fn pods_return_to_ready_after_a_lapse(Rig { api, renewer, .. }: &mut Rig) {
     let labels = json!({"app": "web"});
     let template = json!({"metadata": {"labels": labels}, "spec": pod("", "", json!({}))["spec"]});
     let spec = json!({"replicas": 2, "minReadySeconds": 1, "selector": {"matchLabels": labels}, "template": template});
@@ -140,16 +142,44 @@ async fn pods_return_to_ready_after_a_lapse(api: &Api, renewer: &Service) {
     assert!(is_ready(&api.get("v1", "Node", "first-0").await.unwrap()));
 }
 
-async fn a_burst_of_pods_runs(api: &Api) {
-    api.create_namespace("burst").await;
-    let on_node = |n| pod("burst", &format!("pod-{n}"), json!({"nodeName": format!("node-{n}")}));
+/// Makes sure of many Ready nodes, and runs a pod on each. Gives every change to a node since they were Ready.
+async fn burst(api: &Api, namespace: &str) -> BoxStream<'static, Value> {
+    let nodes = futures::stream::iter(0..NODES).map(|n| simulated_node(&format!("node-{n}")));
+    nodes.for_each_concurrent(16, async |node| _ = api.apply(node).await).await;
+    let all_ready = async || api.list("v1", "Node", "").await.iter().all(is_ready);
+    eventually("the nodes to be Ready", all_ready).await;
+    let node_changes = api.watch("v1", "Node", "").await;
+
+    api.create_namespace(namespace).await;
+    let on_node = |n| pod(namespace, &format!("pod-{n}"), json!({"nodeName": format!("node-{n}")}));
     api.create_all((0..NODES).map(on_node).collect()).await;
-    let ready = async || api.list("v1", "Pod", "burst").await.iter().filter(|pod| is_ready(pod)).count();
+    let ready = async || api.list("v1", "Pod", namespace).await.iter().filter(|pod| is_ready(pod)).count();
     eventually_eq("Ready pods", NODES, ready).await;
+    node_changes
 }
 
-/// Waits for three intervals' renewals after the call numbered `since`.
-async fn idle_pods_cost_no_calls(sandbox: &Sandbox, since: usize) {
+fn assert_stayed_ready(mut node_changes: BoxStream<'_, Value>) {
+    while let Some(Some(change)) = node_changes.next().now_or_never() {
+        assert!(is_ready(&change["object"]), "a node left Ready: {change}");
+    }
+}
+
+async fn a_burst_of_pods_runs_and_no_node_leaves_ready(Rig { api, .. }: &mut Rig) {
+    assert_stayed_ready(burst(api, "burst").await);
+}
+
+async fn idle_pods_cost_no_calls_through_a_restart(rig: &mut Rig) {
+    let Rig { api, sandbox, renewer, simulator, .. } = rig;
+    let node_changes = burst(api, "idle").await;
+    // The audit log is written after each answer, so this pod's start lets the burst's last calls arrive.
+    api.create(pod("default", "before-restart", json!({}))).await;
+    ready_pod(api, "default/before-restart").await;
+    let since = sandbox.control_plane().audit_log().len();
+    renewer.restart();
+    simulator.restart();
+    api.create(pod("default", "after-restart", json!({}))).await;
+    ready_pod(api, "default/after-restart").await;
+
     let is = |call: &Value, resource: &str| call["objectRef"]["resource"] == resource;
     let mut pause = tokio::time::interval(INTERVAL / 2);
     let calls = eventually("three more renewals of each Lease", async || {
@@ -159,6 +189,7 @@ async fn idle_pods_cost_no_calls(sandbox: &Sandbox, since: usize) {
         (renewals.count() >= 3 * NODES).then_some(calls)
     })
     .await;
-    let on_idle_pods = |call: &&Value| is(call, "pods") && call["objectRef"]["namespace"] == "burst";
+    let on_idle_pods = |call: &&Value| is(call, "pods") && call["objectRef"]["namespace"] == "idle";
     assert_eq!(calls.iter().find(on_idle_pods), None);
+    assert_stayed_ready(node_changes);
 }

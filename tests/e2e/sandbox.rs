@@ -9,6 +9,7 @@ use http::Method;
 use kubebus_sandbox::{Api, Sandbox, condition, eventually, eventually_eq, simulated_node};
 use serde_json::{Value, json};
 
+use crate::harness::{Group, Suite};
 use crate::sandbox;
 
 const WIDGETS: &str = "
@@ -32,25 +33,44 @@ metadata: {name: one}
 spec: {size: 1}
 ";
 
+pub fn register(suite: &mut Suite) {
+    suite.group(
+        Group::new(with_controllers, |sb| sb)
+            .shared(any_kind_can_be_written_and_watched)
+            .shared(rbac_decides_and_the_audit_log_names_the_caller)
+            .shared(pods_are_made_and_scheduled)
+            .shared(a_silent_node_goes_unknown)
+            .shared(kubectl_reaches_the_api_server)
+            .shared(a_process_can_be_measured)
+            .shared(a_proxy_can_cut_off_the_api_server),
+    );
+    suite.test(etcd_can_be_compacted_and_rolled_back);
+    suite.test(nats_can_be_killed_rolled_back_and_wiped);
+    suite.test(a_nats_cluster_outlives_one_node);
+    suite.test(nats_takes_users_and_tls_and_can_lack_jetstream);
+    suite.test(a_service_can_be_stopped_restarted_and_read);
+    suite.test(nothing_outlives_a_killed_test);
+}
+
 fn config_map(name: &str) -> Value {
     json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": name}})
 }
 
-#[tokio::test]
-async fn the_control_plane_is_real() {
-    let sb = sandbox().node_grace(Duration::from_secs(5)).scheduler().audit_log().start().await;
-    tokio::join!(
-        any_kind_can_be_written_and_watched(sb.api()),
-        rbac_decides_and_the_audit_log_names_the_caller(&sb),
-        pods_are_made_and_scheduled(sb.api()),
-        a_silent_node_goes_unknown(sb.api()),
-    );
-    assert_eq!(sb.kubectl(["get", "namespace", "work", "-o=name"]).await.success(), "namespace/work\n");
-    let creates = [("resource", "widgets"), ("verb", "APPLY")];
-    assert_eq!(sb.api().metrics().await.sum("apiserver_request_total", &creates), 1.0);
+async fn with_controllers() -> Sandbox {
+    sandbox().node_grace(Duration::from_secs(5)).scheduler().audit_log().start().await
+}
+
+async fn kubectl_reaches_the_api_server(sb: &Sandbox) {
+    sb.api().create_namespace("seen").await;
+    assert_eq!(sb.kubectl(["get", "namespace", "seen", "-o=name"]).await.success(), "namespace/seen\n");
+}
+
+async fn a_process_can_be_measured(sb: &Sandbox) {
     let server = sb.control_plane().api_server();
     assert!(server.peak_rss() > 50_000_000 && server.cpu_time() > Duration::from_millis(100));
+}
 
+async fn a_proxy_can_cut_off_the_api_server(sb: &Sandbox) {
     let (proxy, kubeconfig) = sb.control_plane().proxy().await;
     let proxied = Api::connect(&kubeconfig).await;
     proxied.request(Method::GET, "/version", None).await.unwrap();
@@ -58,7 +78,8 @@ async fn the_control_plane_is_real() {
     assert_eq!(proxied.request(Method::GET, "/version", None).await.unwrap_err().code, 0);
 }
 
-async fn any_kind_can_be_written_and_watched(api: &Api) {
+async fn any_kind_can_be_written_and_watched(sb: &Sandbox) {
+    let api = sb.api();
     let (version, kind, key) = ("example.com/v1", "Widget", "default/one");
     api.apply_yaml(WIDGETS).await;
     let events = api.watch(version, kind, "default").await;
@@ -70,6 +91,8 @@ async fn any_kind_can_be_written_and_watched(api: &Api) {
     assert_eq!(api.get(version, kind, key).await, None);
     let types: Vec<_> = events.take(3).map(|event| event["type"].clone()).collect().await;
     assert_eq!(types, ["MODIFIED", "MODIFIED", "DELETED"]);
+    let creates = [("resource", "widgets"), ("verb", "APPLY")];
+    assert_eq!(api.metrics().await.sum("apiserver_request_total", &creates), 1.0);
 
     let role = json!({"apiVersion": "rbac.authorization.k8s.io/v1", "kind": "ClusterRole", "metadata": {"name": "a b:*"}});
     api.create(role).await;
@@ -89,7 +112,8 @@ async fn rbac_decides_and_the_audit_log_names_the_caller(sb: &Sandbox) {
     }
 }
 
-async fn pods_are_made_and_scheduled(api: &Api) {
+async fn pods_are_made_and_scheduled(sb: &Sandbox) {
+    let api = sb.api();
     api.create_namespace("work").await;
     let mut node = simulated_node("roomy");
     node["status"] = json!({"capacity": {"pods": "10"}});
@@ -113,7 +137,8 @@ spec:
     .await;
 }
 
-async fn a_silent_node_goes_unknown(api: &Api) {
+async fn a_silent_node_goes_unknown(sb: &Sandbox) {
+    let api = sb.api();
     assert_eq!(api.create_nodes("silent", 1).await, ["silent-0"]);
     eventually_eq("the node's Ready", "Unknown", async || {
         condition(&api.get("v1", "Node", "silent-0").await.unwrap(), "Ready")["status"].clone()
@@ -121,10 +146,10 @@ async fn a_silent_node_goes_unknown(api: &Api) {
     .await;
 }
 
-#[tokio::test]
 async fn etcd_can_be_compacted_and_rolled_back() {
     let sb = sandbox().start().await;
-    let (api, plane) = (sb.api(), sb.control_plane());
+    let api = sb.api();
+    let plane = sb.control_plane();
     let old = api.create(config_map("old")).await["metadata"]["resourceVersion"].as_str().unwrap().to_owned();
     let snapshot = plane.snapshot_etcd().await;
     api.create(config_map("new")).await;
@@ -156,7 +181,6 @@ async fn store(sb: &Sandbox, value: &'static str) {
     eventually("an ack", async || bus.publish("test", value.into()).await?.await).await;
 }
 
-#[tokio::test]
 async fn nats_can_be_killed_rolled_back_and_wiped() {
     let sb = sandbox().without_control_plane().start().await;
     store(&sb, "old").await;
@@ -172,7 +196,6 @@ async fn nats_can_be_killed_rolled_back_and_wiped() {
     assert_eq!(stored(&sb).await, None);
 }
 
-#[tokio::test]
 async fn a_nats_cluster_outlives_one_node() {
     let sb = sandbox().without_control_plane().nats_nodes(3).start().await;
     store(&sb, "kept").await;
@@ -182,7 +205,6 @@ async fn a_nats_cluster_outlives_one_node() {
     assert_eq!(sb.nats().nodes()[0].monitor("varz").await["cluster"]["name"], "sandbox");
 }
 
-#[tokio::test]
 async fn nats_takes_users_and_tls_and_can_lack_jetstream() {
     let users = "authorization { user: ada, password: secret }";
     let sb =
@@ -194,7 +216,6 @@ async fn nats_takes_users_and_tls_and_can_lack_jetstream() {
     assert!(info.tls_required && !info.jetstream);
 }
 
-#[tokio::test]
 async fn a_service_can_be_stopped_restarted_and_read() {
     let sb = sandbox().without_control_plane().start().await;
     let script = "trap 'exit 7' TERM; echo \"up on $NATS_URL\"; while :; do sleep 0.1; done";
@@ -216,7 +237,6 @@ fn is_alive(pid: &str) -> bool {
 }
 
 /// The test runs a copy of itself, which starts a sandbox and is then killed.
-#[tokio::test]
 async fn nothing_outlives_a_killed_test() {
     let sb = sandbox().without_control_plane().start().await;
     if std::env::var_os("BE_THE_VICTIM").is_some() {

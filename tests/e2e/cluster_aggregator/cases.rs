@@ -1,40 +1,58 @@
 //! Cases derived from Cluster API's tests, on Cluster API's own CRDs. Both are kept outside this repository.
 
-use std::path::Path;
-
-use futures::future::join_all;
-use kubebus_sandbox::{Api, condition, eventually};
+use kubebus_sandbox::{Api, Sandbox, Service, condition, eventually};
 use serde_json::{Value, json};
 
 use super::changes::A_WHILE;
 use super::space::{Space, V1BETA2, reported};
+use crate::data;
+use crate::harness::{Group, Suite};
 
-#[tokio::test]
-async fn the_reference_cases_pass_on_upstreams_crds() {
-    let data = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../../shared/data");
-    let Ok(cases) = std::fs::read_to_string(data.join("cluster-status/cases.jsonl")) else {
-        eprintln!("skipped: there is no reference data in {}", data.display());
-        return;
-    };
-    let sandbox = crate::sandbox().start().await;
-    let api = sandbox.api();
-    for file in std::fs::read_dir(data.join("crds/cluster-api")).unwrap() {
-        api.apply_yaml(&std::fs::read_to_string(file.unwrap().path()).unwrap()).await;
+pub fn register(suite: &mut Suite) {
+    let mut group = Group::new(Rig::start, |rig| &rig.sandbox).ignored_if(data::is_absent());
+    let cases = if data::is_absent() { Vec::new() } else { cases() };
+    for (number, case) in cases.into_iter().enumerate() {
+        let words = case["name"].as_str().unwrap().split(|c: char| !c.is_ascii_alphanumeric());
+        let label = Vec::from_iter(words.filter(|word| !word.is_empty())).join("_");
+        group = group.shared_case(on_upstreams_crds, &label, (number, case));
     }
-    let (crd, name) = ("CustomResourceDefinition", "kubeadmcontrolplanes.controlplane.cluster.x-k8s.io");
-    api.patch("apiextensions.k8s.io/v1", crd, name, json!({"metadata": {"labels": {V1BETA2: "v1beta2"}}}))
-        .await;
-    let printed = sandbox.kubebus(["crds"]).output().await.success();
-    assert!(!printed.contains("cluster.x-k8s.io"), "{printed}");
-    let _up = sandbox.kubebus(["up", "--only", "cluster-aggregator"]).start().await;
-
-    let cases: Vec<Value> = cases.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
-    assert!(cases.len() >= 31);
-    join_all(cases.iter().enumerate().map(|(number, case)| play(api, number, case))).await;
-    what_the_schema_would_refuse_is_made_to_fit(api).await;
+    suite.group(
+        group.shared(what_the_schema_would_refuse_is_made_to_fit).shared(upstreams_crds_are_not_printed),
+    );
 }
 
-async fn play(api: &Api, number: usize, case: &Value) {
+fn cases() -> Vec<Value> {
+    data::read("cluster-status/cases.jsonl").lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+}
+
+struct Rig {
+    _up: Service,
+    api: Api,
+    sandbox: Sandbox,
+}
+
+impl Rig {
+    async fn start() -> Self {
+        assert!(cases().len() >= 31);
+        let sandbox = crate::sandbox().start().await;
+        let api = sandbox.api().clone();
+        for file in std::fs::read_dir(data::path("crds/cluster-api")).unwrap() {
+            api.apply_yaml(&std::fs::read_to_string(file.unwrap().path()).unwrap()).await;
+        }
+        let name = "kubeadmcontrolplanes.controlplane.cluster.x-k8s.io";
+        let contract = json!({"metadata": {"labels": {V1BETA2: "v1beta2"}}});
+        api.patch("apiextensions.k8s.io/v1", "CustomResourceDefinition", name, contract).await;
+        let up = sandbox.kubebus(["up", "--only", "cluster-aggregator"]).start().await;
+        Self { _up: up, api, sandbox }
+    }
+}
+
+async fn upstreams_crds_are_not_printed(Rig { sandbox, .. }: &Rig) {
+    let printed = sandbox.kubebus(["crds"]).output().await.success();
+    assert!(!printed.contains("cluster.x-k8s.io"), "{printed}");
+}
+
+async fn on_upstreams_crds(Rig { api, .. }: &Rig, (number, case): (usize, Value)) {
     let space = Space::empty(api, &format!("case-{number}")).await;
     let mut uids: Vec<(String, String)> = Vec::new();
     for object in case["objects"].as_array().unwrap() {
@@ -68,7 +86,7 @@ fn meets(cluster: &Value, expected: &Value) -> Result<(), String> {
     if is_met { Ok(()) } else { Err(format!("{} instead of {expected}", cluster["status"])) }
 }
 
-async fn what_the_schema_would_refuse_is_made_to_fit(api: &Api) {
+async fn what_the_schema_would_refuse_is_made_to_fit(Rig { api, .. }: &Rig) {
     let foreign: Value = (0..25).map(|n| reported(&format!("Foreign{n}"), "True", "")).collect();
     let space =
         Space::new(api, "limits", json!({"spec": {"paused": false}, "status": {"conditions": foreign}}))

@@ -3,15 +3,16 @@
 use std::time::Duration;
 
 use http::Method;
-use kubebus_sandbox::{Api, Sandbox, condition, consistently, eventually};
+use kubebus_sandbox::{condition, consistently, eventually};
 use serde_json::{Value, json};
 
+use super::Rig;
 use super::space::{CLUSTER_LABEL, Space, V1BETA2, reported, reporting};
 
 /// How long something that must not happen is watched for.
 pub const A_WHILE: Duration = Duration::from_secs(2);
 
-pub async fn relabelling_and_deletion_reach_both_clusters(api: &Api) {
+pub async fn relabelling_and_deletion_reach_both_clusters(Rig { api, .. }: &Rig) {
     let space = Space::new(api, "relabel", json!({})).await;
     let elsewhere = Space::new(api, "relabel-elsewhere", json!({})).await;
     space.add("Cluster", "d", json!({})).await;
@@ -46,7 +47,7 @@ pub async fn relabelling_and_deletion_reach_both_clusters(api: &Api) {
     space.has("c", "/workers", json!({})).await;
 }
 
-pub async fn kubectl_scales_a_deployment_and_shows_the_cluster_follow(sandbox: &Sandbox) {
+pub async fn kubectl_scales_a_deployment_and_shows_the_cluster_follow(Rig { sandbox, .. }: &Rig) {
     let space = Space::new(sandbox.api(), "scale", json!({})).await;
     let status = json!({"readyReplicas": 3, "conditions": [{"type": "Available", "status": "True"}]});
     space.add("MachineDeployment", "md", json!({"spec": {"replicas": 3}, "status": status})).await;
@@ -56,7 +57,7 @@ pub async fn kubectl_scales_a_deployment_and_shows_the_cluster_follow(sandbox: &
     assert_eq!(Vec::from_iter(row.split_whitespace().take(5)), ["c", "Unknown", "True", "5", "3"]);
 }
 
-pub async fn a_paused_cluster_freezes(api: &Api) {
+pub async fn a_paused_cluster_freezes(Rig { api, .. }: &Rig) {
     let annotation = |value: Value| json!({"metadata": {"annotations": {"cluster.x-k8s.io/paused": value}}});
     let field = |value: bool| json!({"spec": {"paused": value}});
     for (name, pause, resume) in [
@@ -75,7 +76,7 @@ pub async fn a_paused_cluster_freezes(api: &Api) {
     }
 }
 
-pub async fn a_terminating_cluster_is_still_aggregated(api: &Api) {
+pub async fn a_terminating_cluster_is_still_aggregated(Rig { api, .. }: &Rig) {
     let held = json!({"metadata": {"finalizers": ["example.com/hold"]}, "spec": {"replicas": 1}});
     let space = Space::new(api, "terminating", held.clone()).await;
     space.add("MachineDeployment", "md", held).await;
@@ -88,7 +89,7 @@ pub async fn a_terminating_cluster_is_still_aggregated(api: &Api) {
     assert_eq!(space.cluster("c").await["metadata"]["finalizers"], json!(["example.com/hold"]));
 }
 
-pub async fn a_class_in_another_namespace_is_followed(api: &Api) {
+pub async fn a_class_in_another_namespace_is_followed(Rig { api, .. }: &Rig) {
     let library = Space::empty(api, "library").await;
     let class = json!({"name": "class", "namespace": "library"});
     let space = Space::new(api, "class", json!({"spec": {"topology": {"classRef": class}}})).await;
@@ -107,7 +108,7 @@ pub async fn a_class_in_another_namespace_is_followed(api: &Api) {
     ends_with("Second").await;
 }
 
-pub async fn beside_upstream_its_output_is_kept(api: &Api) {
+pub async fn beside_upstream_its_output_is_kept(Rig { api, .. }: &Rig) {
     let finalizers = |names: Value| json!({"metadata": {"finalizers": names}});
     let space = Space::new(api, "upstream", finalizers(json!(["cluster.cluster.x-k8s.io"]))).await;
     let status = json!({"replicas": 1, "conditions": [reported("Available", "True", "")]});
@@ -119,7 +120,7 @@ pub async fn beside_upstream_its_output_is_kept(api: &Api) {
 }
 
 /// Another controller adds conditions of its own, as upstream does, while ours keep changing.
-pub async fn a_rival_writer_loses_nothing(api: &Api) {
+pub async fn a_rival_writer_loses_nothing(Rig { api, .. }: &Rig) {
     const ROUNDS: usize = 12;
     let plan = json!([{"version": "v1.35.0"}]);
     let status = json!({"phase": "Provisioned", "workers": {"upgradePlan": plan, "readyReplicas": 9}});

@@ -3,8 +3,8 @@
 use kubebus_sandbox::{Api, condition, eventually};
 use serde_json::{Value, json};
 
-use super::delete_crd;
 use super::space::{Space, V1BETA2, reported, reporting};
+use super::{Rig, delete_crd};
 
 pub const GROUP: &str = "controlplane.example.com";
 pub const INTERNAL_ERROR: &str = "Unknown InternalError: Please check controller logs for errors";
@@ -63,7 +63,7 @@ impl Kind {
     }
 }
 
-pub async fn a_kind_is_followed_from_its_arrival_to_its_removal(api: &Api) {
+pub async fn a_kind_is_followed_from_its_arrival_to_its_removal(Rig { api, .. }: &Rig) {
     const MISSING: &str = "False ObjectDoesNotExist: Late does not exist";
     let kind = Kind::new("Late", "lates");
     let space = Space::new(api, "late", kind.cluster()).await;
@@ -93,7 +93,7 @@ pub async fn a_kind_is_followed_from_its_arrival_to_its_removal(api: &Api) {
     space.has("c", "/controlPlane", json!({})).await;
 }
 
-pub async fn the_older_contract_is_read_at_its_highest_version(api: &Api) {
+pub async fn the_older_contract_is_read_at_its_highest_version(Rig { api, .. }: &Rig) {
     let kind = Kind::new("Legacy", "legacies");
     kind.install(api, json!({"cluster.x-k8s.io/v1beta1": "v1_v1alpha1"})).await;
     let space = Space::new(api, "legacy", kind.cluster()).await;
@@ -116,7 +116,7 @@ pub async fn the_older_contract_is_read_at_its_highest_version(api: &Api) {
     space.says("ControlPlaneInitialized", "True Initialized").await;
 }
 
-pub async fn a_kind_with_an_irregular_plural_is_found(api: &Api) {
+pub async fn a_kind_with_an_irregular_plural_is_found(Rig { api, .. }: &Rig) {
     let kind = Kind::new("Nucleus", "nuclei");
     kind.install(api, json!({V1BETA2: "v1"})).await;
     let space = Space::new(api, "irregular", kind.cluster()).await;
@@ -124,7 +124,7 @@ pub async fn a_kind_with_an_irregular_plural_is_found(api: &Api) {
     space.says("ControlPlaneAvailable", "True Reported").await;
 }
 
-pub async fn bad_conditions_affect_one_cluster(api: &Api) {
+pub async fn bad_conditions_affect_one_cluster(Rig { api, .. }: &Rig) {
     let kind = Kind::new("Sloppy", "sloppies");
     kind.install(api, json!({V1BETA2: "v1"})).await;
     let bystander = Space::new(api, "bystander", kind.cluster()).await;

@@ -9,21 +9,36 @@ use serde_json::{Value, json};
 use super::changes::A_WHILE;
 use super::control_planes::{GROUP, INTERNAL_ERROR, Kind};
 use super::space::{Space, V1BETA2, reporting};
-use super::{delete_crd, replica, status_writes};
+use super::{Rig, delete_crd, replica, status_writes};
+use crate::harness::Suite;
 
-pub async fn a_kind_that_is_not_installed_has_no_objects(api: &Api) {
+pub fn register(suite: &mut Suite) {
+    suite.test(a_kind_that_is_unsynced_or_forbidden_zeroes_nothing);
+}
+
+pub async fn a_kind_that_is_not_installed_has_no_objects(Rig { api, .. }: &mut Rig) {
     let space = Space::new(api, "no-pools", json!({})).await;
+    let had_pools = Space::new(api, "had-pools", json!({})).await;
+    had_pools.add("MachinePool", "mp", json!({"spec": {"replicas": 2}, "status": {"replicas": 1}})).await;
+    had_pools.has("c", "/workers", json!({"desiredReplicas": 2, "replicas": 1})).await;
     delete_crd(api, "machinepools.cluster.x-k8s.io").await;
-    for had_pools in ["pools", "upstream"] {
-        Space::empty(api, had_pools).await.has("c", "/workers", json!({})).await;
-    }
+    had_pools.has("c", "/workers", json!({})).await;
     space.add("MachineDeployment", "md", json!({"spec": {"replicas": 2}})).await;
     space.has("c", "/workers", json!({"desiredReplicas": 2})).await;
 }
 
-pub async fn a_restart_writes_nothing(api: &Api, replicas: &mut [Service; 2]) {
+pub async fn a_restart_writes_nothing(Rig { api, replicas, .. }: &mut Rig) {
+    let space = Space::new(api, "restart", json!({})).await;
+    space.add("MachineDeployment", "md", json!({"spec": {"replicas": 2}})).await;
+    space.has("c", "/workers", json!({"desiredReplicas": 2})).await;
+    let before = eventually("every Cluster to come to rest", async || {
+        let writes = status_writes(api).await;
+        tokio::time::sleep(A_WHILE).await;
+        (status_writes(api).await == writes).then_some(writes)
+    })
+    .await;
+
     let clusters = api.list(V1BETA2, "Cluster", "").await.len() as f64;
-    let before = status_writes(api).await;
     replicas.iter_mut().for_each(Service::restart);
     join_all(replicas.iter().map(Service::ready)).await;
     eventually("as many passes as there are Clusters", async || {
@@ -53,7 +68,6 @@ async fn allow_watcher(api: &Api, resources: &[&str]) {
         .await;
 }
 
-#[tokio::test]
 async fn a_kind_that_is_unsynced_or_forbidden_zeroes_nothing() {
     let sandbox = crate::sandbox().start().await;
     let api = sandbox.api();

@@ -1,13 +1,14 @@
 //! Faults that have been reported against Cluster API's own controller.
 
 use futures::StreamExt;
-use kubebus_sandbox::{Api, PATIENCE, condition, eventually};
+use kubebus_sandbox::{PATIENCE, condition, eventually};
 use serde_json::{Value, json};
 
+use super::Rig;
 use super::control_planes::Kind;
 use super::space::{Space, V1BETA2, reported, reporting, summary};
 
-pub async fn a_change_below_shows_without_a_resync(api: &Api) {
+pub async fn a_change_below_shows_without_a_resync(Rig { api, .. }: &Rig) {
     let space = Space::new(api, "lag", json!({})).await;
     let status = |ready, available, message| json!({"readyReplicas": ready, "conditions": [reported("Available", available, message)]});
     space.add("MachineDeployment", "md1", json!({"status": status(3, "True", "")})).await;
@@ -38,7 +39,7 @@ pub async fn a_change_below_shows_without_a_resync(api: &Api) {
     space.has("c", "/workers/readyReplicas", json!(12)).await;
 }
 
-pub async fn nothing_to_aggregate_is_no_error(api: &Api) {
+pub async fn nothing_to_aggregate_is_no_error(Rig { api, .. }: &Rig) {
     let kind = Kind::new("Silent", "silents");
     kind.install(api, json!({V1BETA2: "v1"})).await;
     let space = Space::new(api, "nothing", kind.cluster()).await;
@@ -49,7 +50,7 @@ pub async fn nothing_to_aggregate_is_no_error(api: &Api) {
     }
 }
 
-pub async fn silent_pools_add_no_noise(api: &Api) {
+pub async fn silent_pools_add_no_noise(Rig { api, .. }: &Rig) {
     let space = Space::new(api, "pools", json!({})).await;
     let pooled = json!({"metadata": {"labels": {"cluster.x-k8s.io/pool-name": "mp1"}}});
     space.add("Machine", "pooled", pooled).await;
@@ -68,7 +69,7 @@ pub async fn silent_pools_add_no_noise(api: &Api) {
     space.says("WorkersAvailable", "False NotAvailable: * MachinePool mp1: broken").await;
 }
 
-pub async fn a_new_machine_makes_nothing_flicker(api: &Api) {
+pub async fn a_new_machine_makes_nothing_flicker(Rig { api, .. }: &Rig) {
     const NAME: &str = "WorkerMachinesUpToDate";
     let space = Space::new(api, "flicker", json!({})).await;
     space.add("Machine", "m1", json!({"status": reporting("UpToDate", "True", "")})).await;
@@ -86,7 +87,7 @@ pub async fn a_new_machine_makes_nothing_flicker(api: &Api) {
     assert!(second(&after["lastTransitionTime"]) >= second(&machine["metadata"]["creationTimestamp"]) + 10);
 }
 
-pub async fn a_new_generation_is_stamped_on_our_conditions_alone(api: &Api) {
+pub async fn a_new_generation_is_stamped_on_our_conditions_alone(Rig { api, .. }: &Rig) {
     let mut foreign = reported("InfrastructureReady", "True", "");
     foreign["observedGeneration"] = 1.into();
     let space = Space::empty(api, "generation").await;

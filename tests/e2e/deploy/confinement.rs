@@ -13,27 +13,24 @@ use kubebus_runtime::Writer;
 use kubebus_sandbox::{eventually, eventually_eq};
 use serde_json::{Value, json};
 
-use super::{Installation, release::text};
+use super::{installation::Installation, release::text};
 
 const SECRET: &str = "marker-in-a-secret-7f3a9c";
 const PUBLIC: &str = "marker-in-a-config-map-51be";
 const BRIEFLY: Duration = Duration::from_secs(2);
 
-pub async fn run(it: &Installation) {
-    let greeter = it.bus("greeter", "greeter").await;
-    let config = it.sandbox.api().create(config_map("shop")).await;
-    tokio::join!(
-        Box::pin(a_worker_writes_only_its_own_kinds(it, &greeter, &config)),
-        Box::pin(a_worker_cannot_send_under_anothers_name(it, &greeter)),
-        Box::pin(a_worker_reads_only_its_own_feeds(it, &greeter)),
-        Box::pin(hash_checker_writes_only_mirror_pods(it)),
-    );
-    Box::pin(no_secret_reaches_the_store_the_logs_or_the_spans(it, &greeter)).await;
+fn config_map(namespace: &str, name: &str) -> Value {
+    let metadata = json!({"namespace": namespace, "name": name, "labels": {"app": "shop", "greet": "yes"}});
+    json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": {"text": PUBLIC}})
 }
 
-fn config_map(namespace: &str) -> Value {
-    let metadata = json!({"namespace": namespace, "name": "sign", "labels": {"app": "shop", "greet": "yes"}});
-    json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": {"text": PUBLIC}})
+fn pod(name: &str) -> Value {
+    json!({
+        "apiVersion": "v1",
+        "kind": "Pod",
+        "metadata": {"namespace": "shop", "name": name},
+        "spec": {"containers": [{"name": "c", "image": "none"}]},
+    })
 }
 
 fn annotate(object: &Value) -> Intent {
@@ -61,12 +58,14 @@ async fn violation(it: &Installation, subject: &str) {
     .await;
 }
 
-async fn a_worker_writes_only_its_own_kinds(it: &Installation, greeter: &Bus, own: &Value) {
+pub async fn a_worker_writes_only_its_own_kinds(it: &Installation) {
+    let greeter = &it.bus("greeter", "greeter").await;
     let api = it.sandbox.api();
+    let own = &api.create(config_map("shop", "sign")).await;
     assert_eq!(refusal(greeter, annotate(own)).await, None);
     let node = api.get("v1", "Node", "node-0").await.unwrap();
-    let pod = api.get("v1", "Pod", "shop/web-node-0").await.unwrap();
-    let elsewhere = api.create(config_map("default")).await;
+    let pod = api.create(pod("bystander")).await;
+    let elsewhere = api.create(config_map("default", "sign")).await;
     for intent in [annotate(&node).subresource("status"), annotate(&pod), annotate(&elsewhere)] {
         assert_eq!(refusal(greeter, intent).await, Some(Code::Forbidden));
     }
@@ -74,7 +73,8 @@ async fn a_worker_writes_only_its_own_kinds(it: &Installation, greeter: &Bus, ow
     assert_eq!(refusal(&renewer, annotate(own)).await, Some(Code::Forbidden));
 }
 
-async fn a_worker_cannot_send_under_anothers_name(it: &Installation, greeter: &Bus) {
+pub async fn a_worker_cannot_send_under_anothers_name(it: &Installation) {
+    let greeter = &it.bus("greeter", "greeter").await;
     let subject = greeter.subjects().write(&"lease-renewer".parse().unwrap());
     let request = Request::from(Intent::get(Target::new("v1", "Node", "", "node-0")));
     let answer = greeter.request::<Done>(subject.clone(), &request, None, BRIEFLY).await;
@@ -86,21 +86,31 @@ async fn a_worker_cannot_send_under_anothers_name(it: &Installation, greeter: &B
     violation(it, bucket).await;
 }
 
-async fn a_worker_reads_only_its_own_feeds(it: &Installation, greeter: &Bus) {
-    let subjects = greeter.subjects();
-    let want = async |feed: &Feed| {
-        let subject = subjects.want(greeter.identity(), &feed.id());
-        greeter.request::<Done>(subject, &Want::new(feed.clone(), false), None, BRIEFLY).await
-    };
-    let own = Feed::new("v1", "ConfigMap").namespace("shop").labels("greet=yes,app=shop");
-    eventually("the watcher's answer", async || want(&own).await).await;
-    let stream = subjects.feed_stream(&own.id());
-    let mut tail = eventually("the feed", async || Tail::open(greeter, &stream, &[]).await).await;
-    while !tail.next().await.unwrap().is_some_and(|delivery| delivery.subject.ends_with(".shop.sign")) {}
+async fn want(greeter: &Bus, feed: &Feed) -> Result<Done, Error> {
+    let subject = greeter.subjects().want(greeter.identity(), &feed.id());
+    greeter.request(subject, &Want::new(feed.clone(), false), None, BRIEFLY).await
+}
 
-    let (pods, wider) = (Feed::new("v1", "Pod"), Feed::new("v1", "ConfigMap").namespace("shop"));
+/// Waits until greeter's own feed has the ConfigMap of this name.
+async fn reads_in_its_own_feed(greeter: &Bus, name: &str) {
+    let own = Feed::new("v1", "ConfigMap").namespace("shop").labels("greet=yes,app=shop");
+    eventually("the watcher's answer", async || want(greeter, &own).await).await;
+    let stream = greeter.subjects().feed_stream(&own.id());
+    let mut tail = eventually("the feed", async || Tail::open(greeter, &stream, &[]).await).await;
+    let suffix = format!(".shop.{name}");
+    while !tail.next().await.unwrap().is_some_and(|delivery| delivery.subject.ends_with(&suffix)) {}
+}
+
+pub async fn a_worker_reads_only_its_own_feeds(it: &Installation) {
+    let greeter = &it.bus("greeter", "greeter").await;
+    let subjects = greeter.subjects();
+    it.sandbox.api().create(config_map("shop", "notice")).await;
+    reads_in_its_own_feed(greeter, "notice").await;
+
+    let pods = Feed::new("v1", "Pod");
+    let wider = Feed::new("v1", "ConfigMap").namespace("shop");
     let stream = subjects.feed_stream(&pods.id());
-    let (wanted, read) = tokio::join!(want(&wider), Tail::open(greeter, &stream, &[]));
+    let (wanted, read) = tokio::join!(want(greeter, &wider), Tail::open(greeter, &stream, &[]));
     assert!(wanted.is_err() && read.is_err());
     violation(it, &subjects.want(greeter.identity(), &wider.id())).await;
     violation(it, &format!("CONSUMER.CREATE.{stream}")).await;
@@ -110,14 +120,9 @@ async fn a_worker_reads_only_its_own_feeds(it: &Installation, greeter: &Bus) {
     }
 }
 
-async fn hash_checker_writes_only_mirror_pods(it: &Installation) {
+pub async fn hash_checker_writes_only_mirror_pods(it: &Installation) {
     let checker = it.bus("hash-checker", "hash-checker").await;
-    let pod = json!({
-        "apiVersion": "v1",
-        "kind": "Pod",
-        "metadata": {"namespace": "shop", "name": "ordinary"},
-        "spec": {"containers": [{"name": "c", "image": "none"}]},
-    });
+    let pod = pod("ordinary");
     assert_eq!(refusal(&checker, Intent::create(pod.clone())).await, Some(Code::Forbidden));
     let existing = it.sandbox.api().create(pod).await;
     assert_eq!(refusal(&checker, annotate(&existing)).await, Some(Code::Forbidden));
@@ -131,7 +136,13 @@ fn contents(dir: &Path) -> Vec<u8> {
         .collect()
 }
 
-async fn no_secret_reaches_the_store_the_logs_or_the_spans(it: &Installation, greeter: &Bus) {
+pub async fn no_secret_reaches_the_store_the_logs_or_the_spans(it: &mut Installation) {
+    let greeter = &it.bus("greeter", "greeter").await;
+    // What is not secret must be found in each place.
+    let public = it.sandbox.api().create(config_map("shop", "public")).await;
+    reads_in_its_own_feed(greeter, "public").await;
+    assert_eq!(refusal(greeter, annotate(&public)).await, None);
+
     let api = it.sandbox.api();
     let metadata = json!({"namespace": "shop", "name": "planted"});
     let secret = api
@@ -157,7 +168,7 @@ async fn no_secret_reaches_the_store_the_logs_or_the_spans(it: &Installation, gr
         it.services.iter().chain(&it.nats.servers).chain([&tail]).flat_map(|one| one.log().into_bytes());
     let places = [
         ("the store", contents(&it.nats.store), PUBLIC),
-        ("the logs", logs.collect(), "shop/sign"),
+        ("the logs", logs.collect(), "shop/public"),
         ("the spans", it.telemetry.lock().clone(), "write.greeter"),
     ];
     let passwords = it.release.all(&["Secret"]).filter(|secret| secret["data"]["password"].is_string());

@@ -10,20 +10,10 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use clap::Parser;
 use kubebus_bus::Bus;
 use kubebus_runtime::Process;
-use kubebus_sandbox::{
-    Launch, Output, Port, Sandbox, Service, eventually, http_get,
-    tools::{self, Package},
-};
+use kubebus_sandbox::{Launch, Output, Port, Sandbox, Service, eventually, http_get, tools};
 use serde_json::Value;
 
 pub const NAMESPACE: &str = "platform";
-
-const HELM: Package = Package {
-    name: "kubernetes-helm",
-    version: "4.2.0",
-    build: "h519d9b9_0.conda",
-    sha256: "3ffe57d53a8e727ac8c896efad0c2cd334bda2aa9d79332a0b63beccbbff693b",
-};
 
 /// A path in the repository.
 pub fn source(path: &str) -> String {
@@ -31,8 +21,7 @@ pub fn source(path: &str) -> String {
 }
 
 pub async fn helm(sandbox: &Sandbox, args: &[&str]) -> Output {
-    let install = || tools::conda(&format!("helm-{}", HELM.version), &[HELM]);
-    let bin = tokio::task::spawn_blocking(install).await.unwrap().unwrap();
+    let bin = tokio::task::spawn_blocking(tools::helm).await.unwrap().unwrap();
     sandbox.command(bin.join("helm"), [args, &["--namespace", NAMESPACE]].concat()).output().await
 }
 
@@ -140,7 +129,8 @@ impl Release {
             }
         }
         let variable = |variable: &Value| {
-            let (from, secret) = (&variable["valueFrom"], &variable["valueFrom"]["secretKeyRef"]);
+            let from = &variable["valueFrom"];
+            let secret = &variable["valueFrom"]["secretKeyRef"];
             let value = match from["fieldRef"]["fieldPath"].as_str() {
                 Some("metadata.name") => pod.into(),
                 Some("spec.nodeName") => "node-0".into(),
@@ -192,8 +182,8 @@ impl Release {
         let start = |(index, own): (usize, &[Port; 3])| {
             let listeners = [4222, 6222, 8222].iter().zip(own);
             let listeners = listeners.map(|(number, port)| (format!("\":{number}\""), format!("\"{port}\"")));
-            let (pod, changes) =
-                (format!("kubebus-nats-{index}"), Vec::from_iter(listeners.chain(routes.clone())));
+            let pod = format!("kubebus-nats-{index}");
+            let changes = Vec::from_iter(listeners.chain(routes.clone()));
             let Container { args, env } = self.container("nats", &pod, &store.join(&pod), &changes);
             let launch = sandbox.command("nats-server", args).name(pod);
             env.iter().fold(launch, |launch, (name, value)| launch.env(name, value)).spawn()

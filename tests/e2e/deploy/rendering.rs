@@ -8,6 +8,7 @@ use kubebus_sandbox::{
 use serde_json::{Value, json};
 
 use super::release::{Release, documents, helm, items, source, template, text};
+use crate::harness::Suite;
 
 const COMPOSE: Package = Package {
     name: "docker-compose",
@@ -15,6 +16,15 @@ const COMPOSE: Package = Package {
     build: "hfc2019e_0.conda",
     sha256: "3e0d851dd1a79de75ae7b07d4821179dac2724d870a76b207a6832670bec1bc0",
 };
+
+pub fn register(suite: &mut Suite) {
+    suite.test(by_default_no_role_is_wide_and_no_worker_has_a_token);
+    suite.test(the_chart_names_feeds_as_the_bus_does);
+    suite.test(options_add_and_remove_their_objects);
+    suite.test(unsafe_or_mistyped_values_are_refused_with_the_cause);
+    suite.test(compose_publishes_on_loopback_and_has_a_control_plane_unless_given_a_cluster);
+    suite.test(probe_fails_for_a_service_that_is_unready_or_gone);
+}
 
 async fn sandbox() -> Sandbox {
     crate::sandbox().without_control_plane().start().await
@@ -24,7 +34,6 @@ fn values(sandbox: &Sandbox, values: Value) -> String {
     format!("--values={}", sandbox.write_file("values.json", &values.to_string()).display())
 }
 
-#[tokio::test]
 async fn by_default_no_role_is_wide_and_no_worker_has_a_token() {
     let sandbox = sandbox().await;
     helm(&sandbox, &["lint", "--strict", &source("deploy")]).await.success();
@@ -37,7 +46,8 @@ async fn by_default_no_role_is_wide_and_no_worker_has_a_token() {
     let impersonation = items(&writer["rules"]).find(|rule| rule["verbs"] == json!(["impersonate"])).unwrap();
     let mut workers = Vec::new();
     for deployment in release.all(&["Deployment"]) {
-        let (name, pod) = (text(&deployment["metadata"]["name"]), &deployment["spec"]["template"]["spec"]);
+        let name = text(&deployment["metadata"]["name"]);
+        let pod = &deployment["spec"]["template"]["spec"];
         let is_core = ["kubebus-watcher", "kubebus-writer"].contains(&name);
         assert_eq!(pod["automountServiceAccountToken"], is_core, "{name}");
         assert_eq!(deployment["spec"]["replicas"], 2, "{name}");
@@ -59,7 +69,6 @@ async fn by_default_no_role_is_wide_and_no_worker_has_a_token() {
     }
 }
 
-#[tokio::test]
 async fn the_chart_names_feeds_as_the_bus_does() {
     let sandbox = sandbox().await;
     let group = vec!["g".repeat(60); 3].join(".");
@@ -91,7 +100,6 @@ async fn the_chart_names_feeds_as_the_bus_does() {
     assert_eq!((&container["image"], &container["args"]), (&json!("mine:1"), &json!([])));
 }
 
-#[tokio::test]
 async fn options_add_and_remove_their_objects() {
     let sandbox = sandbox().await;
     let flag = values(
@@ -130,7 +138,6 @@ async fn options_add_and_remove_their_objects() {
     }
 }
 
-#[tokio::test]
 async fn unsafe_or_mistyped_values_are_refused_with_the_cause() {
     let sandbox = sandbox().await;
     let mine = |worker: Value| json!({"workers": {"mine": worker}});
@@ -151,7 +158,6 @@ async fn unsafe_or_mistyped_values_are_refused_with_the_cause() {
     }
 }
 
-#[tokio::test]
 async fn compose_publishes_on_loopback_and_has_a_control_plane_unless_given_a_cluster() {
     let sandbox = sandbox().await;
     let compose = tools::conda(&format!("docker-compose-{}", COMPOSE.version), &[COMPOSE]).unwrap();
@@ -181,7 +187,6 @@ async fn compose_publishes_on_loopback_and_has_a_control_plane_unless_given_a_cl
     }
 }
 
-#[tokio::test]
 async fn probe_fails_for_a_service_that_is_unready_or_gone() {
     let sandbox = sandbox().await;
     let probe = async |address: String| sandbox.kubebus(["probe", "--http-addr", &address]).output().await;

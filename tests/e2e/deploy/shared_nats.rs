@@ -6,8 +6,13 @@ use kubebus_sandbox::{Sandbox, Service, eventually, eventually_eq};
 use serde_json::{Value, json};
 
 use super::release::{NAMESPACE, Release, connect, items, text};
+use crate::harness::Suite;
 
-#[tokio::test(flavor = "multi_thread")]
+pub fn register(suite: &mut Suite) {
+    suite.test(the_charts_three_servers_form_a_cluster_that_outlives_one);
+    suite.test(two_clusters_share_one_nats_and_see_only_their_own);
+}
+
 async fn the_charts_three_servers_form_a_cluster_that_outlives_one() {
     let sandbox = crate::sandbox().without_control_plane().start().await;
     let release = Release::render(&sandbox, &[]).await;
@@ -96,7 +101,6 @@ impl Tenant {
     }
 }
 
-#[tokio::test(flavor = "multi_thread")]
 async fn two_clusters_share_one_nats_and_see_only_their_own() {
     let (first, second) = tokio::join!(crate::sandbox().start(), crate::sandbox().start());
     let url = first.nats_url().replace("nats://", "tls://");
@@ -105,7 +109,8 @@ async fn two_clusters_share_one_nats_and_see_only_their_own() {
         Box::pin(Tenant::new("east", "password", first, (&url, &ca))),
         Box::pin(Tenant::new("west", "nkey", second, (&url, &ca))),
     );
-    let (server, certificate) = (east.sandbox.nats(), east.sandbox.certificate("nats"));
+    let server = east.sandbox.nats();
+    let certificate = east.sandbox.certificate("nats");
     let passwords = USERS.map(|user| {
         format!("KUBEBUS_EAST__{}: {}\n", user.to_uppercase().replace('-', "_"), east.credential(user))
     });

@@ -2,11 +2,26 @@
 
 mod python;
 mod tutorial;
-pub mod wire;
+mod wire;
 
 use std::path::{Path, PathBuf};
 
-use kubebus_sandbox::{Sandbox, tools};
+use kubebus_sandbox::{Sandbox, Service, tools};
+
+pub use self::wire::Client;
+use crate::harness::{Group, Suite};
+
+pub fn register(suite: &mut Suite) {
+    suite.group(
+        Group::new(Rig::start, |rig| &rig.sb)
+            .shared(tutorial::counts_pods)
+            .shared(wire::only_this_major_version_is_served)
+            .shared(python::counts_keys)
+            .exclusive(python::doubts_a_feed_of_a_newer_version)
+            .exclusive(python::starts_over_after_a_wipe),
+    );
+    tutorial::register(suite);
+}
 
 fn example(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../../examples").join(path)
@@ -16,22 +31,27 @@ async fn grant(sb: &Sandbox, folder: &str) {
     sb.api().apply_yaml(&std::fs::read_to_string(example(folder).join("rbac.yaml")).unwrap()).await;
 }
 
-#[tokio::test]
-async fn outside_workers_join_a_running_system_that_knows_nothing_of_them() {
-    let program = tools::cargo_build(&["--example=my-pod-counter"], "my-pod-counter").unwrap();
-    let interpreter = tools::python(&["requirements.txt"]).unwrap().join("python");
-    let sb = crate::sandbox().start().await;
-    let core = [sb.kubebus(["watcher"]).spawn(), sb.kubebus(["writer", "--impersonate"]).spawn()];
-    for service in &core {
-        service.ready().await;
+/// A running system that knows nothing of the workers that will join it.
+struct Rig {
+    watcher: Service,
+    writer: Service,
+    sb: Sandbox,
+}
+
+impl Rig {
+    async fn start() -> Self {
+        let sb = crate::sandbox().start().await;
+        let (watcher, writer) =
+            tokio::join!(sb.kubebus(["watcher"]).start(), sb.kubebus(["writer", "--impersonate"]).start());
+        Self { watcher, writer, sb }
     }
 
-    let ((), (), worker) = tokio::join!(
-        tutorial::counts_pods(&sb, &program),
-        wire::only_this_major_version_is_served(&sb),
-        python::counts_keys(&sb, &interpreter),
-    );
-    python::doubts_a_feed_of_a_newer_version(&sb, &worker, &core[0]).await;
-    python::starts_over_after_a_wipe(&sb, &worker).await;
-    assert!(core.iter().all(|service| service.is_running()));
+    fn assert_running(&self) {
+        assert!(self.watcher.is_running() && self.writer.is_running());
+    }
+}
+
+/// Builds or installs a program, without holding up the other scenarios.
+async fn prepared(prepare: fn() -> Result<PathBuf, tools::Error>) -> PathBuf {
+    tokio::task::spawn_blocking(prepare).await.unwrap().unwrap()
 }

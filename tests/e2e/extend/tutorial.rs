@@ -2,17 +2,24 @@
 
 use std::path::Path;
 
-use kubebus_sandbox::{Sandbox, eventually_eq, tools};
+use kubebus_sandbox::{eventually_eq, tools};
 use serde_json::{Value, json};
 
-use super::{example, grant};
+use super::{Rig, example, grant, prepared};
+use crate::harness::Suite;
 
-pub async fn counts_pods(sb: &Sandbox, program: &Path) {
+pub fn register(suite: &mut Suite) {
+    suite.test(the_tutorial_shows_the_code_that_is_run);
+    suite.test(the_example_is_its_own_workspace_and_declares_the_dependencies_that_it_is_built_with);
+}
+
+pub async fn counts_pods(Rig { sb, .. }: &Rig) {
+    let program = prepared(|| tools::cargo_build(&["--example=my-pod-counter"], "my-pod-counter")).await;
     let api = sb.api();
     api.create_namespace("shop").await;
     for name in ["a", "b"] {
-        let (metadata, containers) =
-            (json!({"namespace": "shop", "name": name}), json!([{"name": "c", "image": "i"}]));
+        let metadata = json!({"namespace": "shop", "name": name});
+        let containers = json!([{"name": "c", "image": "i"}]);
         api.create(json!({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": {"containers": containers}})).await;
     }
     let run = async |pod| api.patch_status("v1", "Pod", pod, json!({"status": {"phase": "Running"}})).await;
@@ -31,15 +38,13 @@ pub async fn counts_pods(sb: &Sandbox, program: &Path) {
     assert!(worker.terminate().await.success());
 }
 
-#[test]
-fn the_tutorial_shows_the_code_that_is_run() {
+async fn the_tutorial_shows_the_code_that_is_run() {
     let page = include_str!("../../../docs/writing-a-worker.md");
     let code = std::fs::read_to_string(example("rust-worker/src/main.rs")).unwrap();
     assert!(page.contains(&format!("```rust\n{code}```")), "the page differs from examples/rust-worker");
 }
 
-#[test]
-fn the_example_is_its_own_workspace_and_declares_the_dependencies_that_it_is_built_with() {
+async fn the_example_is_its_own_workspace_and_declares_the_dependencies_that_it_is_built_with() {
     let metadata = |manifest: &Path| -> Value {
         let mut cargo = tools::cargo();
         cargo
@@ -52,8 +57,8 @@ fn the_example_is_its_own_workspace_and_declares_the_dependencies_that_it_is_bui
         let listed = package.unwrap()["dependencies"].as_array().unwrap();
         Vec::from_iter(listed.iter().map(|listed| (listed["name"].clone(), listed["path"].clone())))
     };
-    let (outside, inside) =
-        (metadata(&example("rust-worker/Cargo.toml")), metadata(&example("../Cargo.toml")));
+    let outside = metadata(&example("rust-worker/Cargo.toml"));
+    let inside = metadata(&example("../Cargo.toml"));
     assert_ne!(outside["workspace_root"], inside["workspace_root"]);
     assert_eq!(dependencies(&outside, "my-pod-counter"), dependencies(&inside, "kubebus-tutorial"));
 }

@@ -5,6 +5,8 @@ use kubebus_protocol::codec;
 use kubebus_sandbox::{PATIENCE, Sandbox};
 use serde_json::{Value, json};
 
+use super::Rig;
+
 pub struct Client(async_nats::Client);
 
 fn headers(version: &str) -> HeaderMap {
@@ -21,7 +23,8 @@ impl Client {
 
     /// The answer to a request on `kubebus.default.<topic>`, sent as protocol `version`.
     pub async fn ask(&self, topic: &str, version: &str, body: &Value) -> Value {
-        let (subject, body) = (format!("kubebus.default.{topic}"), codec::encode(body).unwrap());
+        let subject = format!("kubebus.default.{topic}");
+        let body = codec::encode(body).unwrap();
         let answer = self.0.request_with_headers(subject, headers(version), body.into()).await.unwrap();
         codec::decode(&answer.payload).unwrap()
     }
@@ -35,7 +38,7 @@ impl Client {
     }
 }
 
-pub async fn only_this_major_version_is_served(sb: &Sandbox) {
+pub async fn only_this_major_version_is_served(Rig { sb, .. }: &Rig) {
     let client = Client::connect(sb, "my-test").await;
     // Any ServiceAccount may ask what it is allowed to do.
     let target =

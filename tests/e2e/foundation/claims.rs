@@ -9,6 +9,13 @@ use kubebus_sandbox::{consistently, eventually, eventually_eq};
 use kubebus_telemetry::Health;
 
 use super::connect;
+use crate::harness::Suite;
+
+pub fn register(suite: &mut Suite) {
+    suite.test(a_claim_has_one_owner_through_handovers_partitions_and_wipes);
+    suite.test(losing_the_nats_leader_is_a_pause_and_not_a_reshuffle);
+    suite.test(a_deposed_watcher_is_refused_by_the_stream);
+}
 
 struct Replica {
     bus: Bus,
@@ -61,7 +68,6 @@ async fn settle(replicas: [&Replica; 2], counts: [usize; 2]) {
     .await;
 }
 
-#[tokio::test(flavor = "multi_thread")]
 async fn a_claim_has_one_owner_through_handovers_partitions_and_wipes() {
     let sb = crate::sandbox().without_control_plane().start().await;
     let proxy = sb.nats().proxy().await;
@@ -92,10 +98,10 @@ async fn a_claim_has_one_owner_through_handovers_partitions_and_wipes() {
     settle([&first, &second], [8, 0]).await;
 }
 
-#[tokio::test(flavor = "multi_thread")]
 async fn losing_the_nats_leader_is_a_pause_and_not_a_reshuffle() {
     let sb = crate::sandbox().without_control_plane().nats_nodes(3).start().await;
-    let (first, second) = (Replica::start(&sb.nats_url(), 8).await, Replica::start(&sb.nats_url(), 8).await);
+    let first = Replica::start(&sb.nats_url(), 8).await;
+    let second = Replica::start(&sb.nats_url(), 8).await;
     settle([&first, &second], [4, 4]).await;
     let tenures = [first.tenures(), second.tenures()];
 
@@ -109,7 +115,6 @@ async fn losing_the_nats_leader_is_a_pause_and_not_a_reshuffle() {
     assert_eq!([first.tenures(), second.tenures()], tenures);
 }
 
-#[tokio::test(flavor = "multi_thread")]
 async fn a_deposed_watcher_is_refused_by_the_stream() {
     let sb = crate::sandbox().without_control_plane().start().await;
     let replica = Replica::start(&sb.nats_url(), 1).await;

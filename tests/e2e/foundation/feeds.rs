@@ -3,31 +3,44 @@
 use kubebus_bus::{Bus, Role};
 use kubebus_protocol::{feed::Op, reply::Done};
 use kubebus_runtime::{Code, Feed};
-use kubebus_sandbox::{Sandbox, eventually, eventually_eq};
+use kubebus_sandbox::{Sandbox, Service, eventually, eventually_eq};
 use serde_json::{Value, json};
 
 use super::{Consumer, WIDGET, config_map, config_maps, connect, widgets};
+use crate::harness::{Group, Suite};
 
-#[tokio::test(flavor = "multi_thread")]
-async fn feeds_carry_any_kind_and_survive_bad_input() {
-    let sb = crate::sandbox().start().await;
-    let watcher = || sb.kubebus(["watcher", "--retire-after=8s"]).start();
-    let _watchers = tokio::join!(watcher(), watcher());
-    let bus = connect(&sb.nats_url(), "probe", Role::Worker).await;
-    tokio::join!(
-        odd_names_arrive_as_they_are(&sb, &bus),
-        leaving_a_selector_is_a_deletion_with_the_last_state(&sb, &bus),
-        an_object_over_the_payload_limit_is_withheld_alone(&sb, &bus),
-        secrets_are_refused(&sb, &bus),
-        a_crd_may_arrive_change_version_and_vanish(&sb, &bus),
-        a_foreign_message_makes_the_feed_unknown_until_it_is_repaired(&sb, &bus),
-        five_consumers_cost_one_watch_which_ends_with_them(&sb, &bus),
-        a_listing_of_several_pages_is_complete(&sb, &bus),
-        a_malformed_want_is_refused(&bus),
+pub fn register(suite: &mut Suite) {
+    suite.group(
+        Group::new(Rig::start, |rig| &rig.sb)
+            .shared(odd_names_arrive_as_they_are)
+            .shared(leaving_a_selector_is_a_deletion_with_the_last_state)
+            .shared(an_object_over_the_payload_limit_is_withheld_alone)
+            .shared(secrets_are_refused)
+            .shared(a_crd_may_arrive_change_version_and_vanish)
+            .shared(a_foreign_message_makes_the_feed_unknown_until_it_is_repaired)
+            .shared(five_consumers_cost_one_watch_which_ends_with_them)
+            .shared(a_listing_of_several_pages_is_complete)
+            .shared(a_malformed_want_is_refused),
     );
 }
 
-async fn odd_names_arrive_as_they_are(sb: &Sandbox, bus: &Bus) {
+/// Two watchers, and a worker's connection.
+struct Rig {
+    bus: Bus,
+    _watchers: (Service, Service),
+    sb: Sandbox,
+}
+
+impl Rig {
+    async fn start() -> Self {
+        let sb = crate::sandbox().start().await;
+        let watcher = || sb.kubebus(["watcher", "--retire-after=8s"]).start();
+        let watchers = tokio::join!(watcher(), watcher());
+        Self { bus: connect(&sb.nats_url(), "probe", Role::Worker).await, _watchers: watchers, sb }
+    }
+}
+
+async fn odd_names_arrive_as_they_are(Rig { sb, bus, .. }: &Rig) {
     let (long, longer) = ("n".repeat(253), ":".repeat(2000));
     let mut names = ["*", ">", "a b", "a.*.b", "a..b", "system:x", "é", &long, &longer];
     names.sort_unstable();
@@ -42,7 +55,7 @@ async fn odd_names_arrive_as_they_are(sb: &Sandbox, bus: &Bus) {
     consumer.holds(&Vec::from_iter(names.into_iter().filter(|name| *name != "*" && *name != longer))).await;
 }
 
-async fn leaving_a_selector_is_a_deletion_with_the_last_state(sb: &Sandbox, bus: &Bus) {
+async fn leaving_a_selector_is_a_deletion_with_the_last_state(Rig { sb, bus, .. }: &Rig) {
     sb.api().create_namespace("select").await;
     let mut object = config_map("select", "a", json!({"k": "v"}));
     object["metadata"]["labels"] = json!({"in": "yes"});
@@ -51,7 +64,8 @@ async fn leaving_a_selector_is_a_deletion_with_the_last_state(sb: &Sandbox, bus:
     let outlines = Consumer::start(bus, config_maps("select").metadata_only());
     consumer.holds(&["a"]).await;
     outlines.holds(&["a"]).await;
-    let (body, outline) = (consumer.body("a"), outlines.body("a"));
+    let body = consumer.body("a");
+    let outline = outlines.body("a");
     assert_eq!((&body["kind"], body["metadata"].get("managedFields")), (&json!("ConfigMap"), None));
     assert_eq!(
         (&outline["kind"], &outline["metadata"]["labels"]["in"], outline.get("data")),
@@ -62,7 +76,7 @@ async fn leaving_a_selector_is_a_deletion_with_the_last_state(sb: &Sandbox, bus:
     assert_eq!(consumer.body("a")["data"]["k"], "v");
 }
 
-async fn an_object_over_the_payload_limit_is_withheld_alone(sb: &Sandbox, bus: &Bus) {
+async fn an_object_over_the_payload_limit_is_withheld_alone(Rig { sb, bus, .. }: &Rig) {
     sb.api().create_namespace("large").await;
     let mut large = config_map("large", "large", Value::Null);
     large["binaryData"] = json!({"k": "AAAA".repeat(340_000)});
@@ -74,7 +88,7 @@ async fn an_object_over_the_payload_limit_is_withheld_alone(sb: &Sandbox, bus: &
     eventually_eq("the object once it fits", Op::Put, async || consumer.last_change("large").op).await;
 }
 
-async fn secrets_are_refused(sb: &Sandbox, bus: &Bus) {
+async fn secrets_are_refused(Rig { sb, bus, .. }: &Rig) {
     sb.api().create(json!({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "s"}, "stringData": {"k": "v"}})).await;
     let consumer = Consumer::start(bus, Feed::new("v1", "Secret"));
     assert!(consumer.becomes("forbidden").await.detail.contains("--allow-kinds"));
@@ -82,7 +96,7 @@ async fn secrets_are_refused(sb: &Sandbox, bus: &Bus) {
     assert!(kubebus_bus::feed::feeds(bus).await.unwrap().iter().all(|feed| feed.kind != "Secret"));
 }
 
-async fn a_crd_may_arrive_change_version_and_vanish(sb: &Sandbox, bus: &Bus) {
+async fn a_crd_may_arrive_change_version_and_vanish(Rig { sb, bus, .. }: &Rig) {
     let consumer = Consumer::start(bus, Feed::preferred("example.com", "Widget"));
     let pinned = Consumer::start(bus, Feed::new("example.com/v2", "Widget"));
     consumer.becomes("not-served").await;
@@ -107,10 +121,11 @@ async fn a_crd_may_arrive_change_version_and_vanish(sb: &Sandbox, bus: &Bus) {
     consumer.holds(&[]).await;
 }
 
-async fn a_foreign_message_makes_the_feed_unknown_until_it_is_repaired(sb: &Sandbox, bus: &Bus) {
+async fn a_foreign_message_makes_the_feed_unknown_until_it_is_repaired(Rig { sb, bus, .. }: &Rig) {
     sb.api().create_namespace("foreign").await;
     sb.api().create(config_map("foreign", "a", json!({"k": "v"}))).await;
-    let (feed, subjects) = (config_maps("foreign"), bus.subjects());
+    let feed = config_maps("foreign");
+    let subjects = bus.subjects();
     let consumer = Consumer::start(bus, feed.clone());
     consumer.holds(&["a"]).await;
     for subject in [subjects.object(&feed.id(), "foreign", "a"), subjects.feed_prefix(&feed.id()) + "x.y.z"] {
@@ -131,7 +146,7 @@ async fn a_foreign_message_makes_the_feed_unknown_until_it_is_repaired(sb: &Sand
     assert_eq!(later.body("a")["data"]["k"], "v");
 }
 
-async fn five_consumers_cost_one_watch_which_ends_with_them(sb: &Sandbox, bus: &Bus) {
+async fn five_consumers_cost_one_watch_which_ends_with_them(Rig { sb, bus, .. }: &Rig) {
     let feed = Feed::new("v1", "PodTemplate");
     let watches = async || {
         sb.api()
@@ -152,7 +167,7 @@ async fn five_consumers_cost_one_watch_which_ends_with_them(sb: &Sandbox, bus: &
     eventually_eq("watches for none", 0.0, watches).await;
 }
 
-async fn a_listing_of_several_pages_is_complete(sb: &Sandbox, bus: &Bus) {
+async fn a_listing_of_several_pages_is_complete(Rig { sb, bus, .. }: &Rig) {
     sb.api().create_namespace("many").await;
     let names: Vec<_> = (0..600).map(|number| format!("c{number:03}")).collect();
     sb.api().create_all(names.iter().map(|name| config_map("many", name, Value::Null)).collect()).await;
@@ -161,7 +176,7 @@ async fn a_listing_of_several_pages_is_complete(sb: &Sandbox, bus: &Bus) {
     assert!(consumer.seen.lock().snapshots.iter().all(|objects| objects.len() == 600));
 }
 
-async fn a_malformed_want_is_refused(bus: &Bus) {
+async fn a_malformed_want_is_refused(Rig { bus, .. }: &Rig) {
     let subject = bus.subjects().want(bus.identity(), &Feed::new("v1", "Pod").id());
     for body in
         [json!("text"), json!({"feed": {"kind": "Secret"}}), json!({"feed": {"kind": "Pod", "labels": "("}})]

@@ -4,11 +4,15 @@ use futures::{StreamExt, stream};
 use kubebus_runtime::{Code, Intent, Target, Writer};
 
 use super::*;
+use crate::harness::Suite;
 
 /// The limits for one worker add up to under half of this. The flood is twice this.
 const MEMORY_CAP: u64 = 300 << 20;
 
-#[tokio::test(flavor = "multi_thread")]
+pub fn register(suite: &mut Suite) {
+    suite.test(heavy_and_flooding_intents_are_refused_under_a_memory_cap);
+}
+
 async fn heavy_and_flooding_intents_are_refused_under_a_memory_cap() {
     let sb = crate::sandbox().start().await;
     let (proxy, kubeconfig) = sb.control_plane().proxy().await;

@@ -24,7 +24,20 @@ use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 
+use crate::harness::Suite;
+
 const WIDGET: &str = "example.com/v1";
+
+pub fn register(suite: &mut Suite) {
+    recovery::register(suite);
+    start_up::register(suite);
+    claims::register(suite);
+    feeds::register(suite);
+    passes::register(suite);
+    writes::register(suite);
+    limits::register(suite);
+    supervision::register(suite);
+}
 
 /// What a worker inside the test process runs with.
 fn host(nats_url: &str) -> Host {
@@ -117,7 +130,8 @@ impl Sink for Recorder {
 
 impl Consumer {
     fn start(bus: &Bus, feed: Feed) -> Self {
-        let (bus, seen) = (bus.clone(), Arc::<Mutex<Seen>>::default());
+        let bus = bus.clone();
+        let seen = Arc::<Mutex<Seen>>::default();
         let mut recorder = Recorder(seen.clone());
         let task = tokio::spawn(async move { match follow(&bus, &feed, &mut recorder).await {} });
         Self { seen, _task: AbortOnDropHandle::new(task) }

@@ -6,14 +6,29 @@ use std::{
     time::Duration,
 };
 
+use futures::future::join_all;
+use kubebus_bus::{Bucket, Role, Roster};
+use kubebus_protocol::shard::SHARDS;
 use kubebus_runtime::{Context, Feed, Halt, Host, Key, Metadata, Plan, Store, Target, Worker};
-use kubebus_sandbox::{Proxy, Sandbox, consistently, eventually, eventually_eq};
+use kubebus_sandbox::{Proxy, Sandbox, Service, consistently, eventually_eq};
 use parking_lot::Mutex;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{config_map, config_maps, host};
+use super::{config_map, config_maps, connect, host};
+use crate::harness::{Group, Suite};
+
+pub fn register(suite: &mut Suite) {
+    suite.group(
+        Group::new(Rig::start, |rig| &rig.sb)
+            .shared(each_key_has_one_owner_and_is_handed_over)
+            .shared(a_change_to_anything_read_runs_the_key)
+            .shared(a_panic_or_a_bad_object_costs_one_key)
+            .shared(feeds_and_gets_can_be_asked_for_in_a_pass)
+            .exclusive(a_key_reads_its_own_writes_though_the_feed_is_late),
+    );
+}
 
 #[derive(Default, PartialEq, Deserialize)]
 #[serde(default)]
@@ -53,7 +68,8 @@ fn replica(
     name: &str,
     decide: impl Fn(&Context, &Store<Map>) -> Result<Plan, Halt> + Send + Sync + 'static,
 ) -> (Host, AbortOnDropHandle<()>) {
-    let (mut worker, host) = (Worker::new(name, "test"), host(&sb.nats_url()));
+    let mut worker = Worker::new(name, "test");
+    let host = host(&sb.nats_url());
     let maps = worker.feed::<Map>(config_maps(name)).keys(|map| [map.key()]);
     let maps = maps.index("group", |map| map.metadata.labels.get("group").cloned()).build();
     let running = worker.run(host.clone(), move |cx| decide(cx, &maps));
@@ -64,55 +80,86 @@ async fn count(sb: &Sandbox, key: &str, expected: &str) {
     eventually_eq(key, expected, async || sb.api().field("v1", "ConfigMap", key, "/data/count").await).await;
 }
 
-#[tokio::test(flavor = "multi_thread")]
-async fn the_runtime_keeps_its_promises() {
-    let sb = crate::sandbox().start().await;
-    for namespace in ["sharded", "tracked", "faulty", "dynamic", "counting"] {
-        sb.api().create_namespace(namespace).await;
-    }
-    let (proxy, kubeconfig) = sb.control_plane().proxy().await;
-    let _services = tokio::join!(
-        sb.kubebus(["watcher"]).kubeconfig(kubeconfig).start(),
-        sb.kubebus(["writer", "--allow-worker=*"]).start()
-    );
-    tokio::join!(
-        each_key_has_one_owner_and_is_handed_over(&sb),
-        a_change_to_anything_read_runs_the_key(&sb),
-        a_panic_or_a_bad_object_costs_one_key(&sb),
-        feeds_and_gets_can_be_asked_for_in_a_pass(&sb),
-    );
-    a_key_reads_its_own_writes_though_the_feed_is_late(&sb, &proxy).await;
+/// A writer, and a watcher that reaches the API server through the proxy.
+struct Rig {
+    _services: (Service, Service),
+    proxy: Proxy,
+    sb: Sandbox,
 }
 
-async fn each_key_has_one_owner_and_is_handed_over(sb: &Sandbox) {
-    sb.api()
-        .create_all((0..40).map(|number| config_map("sharded", &format!("c{number}"), Value::Null)).collect())
-        .await;
+impl Rig {
+    async fn start() -> Self {
+        let sb = crate::sandbox().start().await;
+        let (proxy, kubeconfig) = sb.control_plane().proxy().await;
+        let services = tokio::join!(
+            sb.kubebus(["watcher"]).kubeconfig(kubeconfig).start(),
+            sb.kubebus(["writer", "--allow-worker=*"]).start()
+        );
+        Self { _services: services, proxy, sb }
+    }
+}
+
+/// Waits until two replicas of a worker hold half of the shards each, after which none has a reason to move.
+async fn shards_are_split(sb: &Sandbox, worker: &str) {
+    let bus = connect(&sb.nats_url(), "probe", Role::Worker).await;
+    let roster = Roster::follow(Bucket::of(&bus, &worker.parse().unwrap()));
+    eventually_eq("the shards of each replica", [SHARDS / 2; 2], async || {
+        let view = roster.view().borrow().clone();
+        let held = |member: &str| view.claims.values().filter(|claim| claim.entry.member == member).count();
+        Vec::from_iter(view.eligible().into_iter().map(held))
+    })
+    .await;
+}
+
+async fn each_key_has_one_owner_and_is_handed_over(Rig { sb, .. }: &Rig) {
+    const KEYS: usize = 40;
+    const ROUNDS: usize = 10;
+    let api = sb.api();
+    let names = Vec::from_iter((0..KEYS).map(|number| format!("c{number}")));
+    api.create_namespace("sharded").await;
+    api.create_all(names.iter().map(|name| config_map("sharded", name, Value::Null)).collect()).await;
     let start = || {
-        let passes = Log::<Key>::default();
+        // The key of each pass, and the count that it read.
+        let passes = Log::<(Key, String)>::default();
         let log = passes.clone();
-        let running = replica(sb, "sharded", move |cx, _| {
-            log.lock().push(cx.key().clone());
+        let running = replica(sb, "sharded", move |cx, maps| {
+            let count = cx.get(maps, cx.key())?.map(|map| map.data.data.count.clone());
+            log.lock().push((cx.key().clone(), count.unwrap_or_default()));
             Ok(Plan::none().again_in(Duration::from_millis(100)))
         });
         (passes, running)
     };
-    let ((first, _running), (second, (leaving, left))) = (start(), start());
-    let take = |log: &Log<Key>| BTreeSet::from_iter(log.lock().drain(..));
-    eventually("the timers of every key to run on one replica each", async || {
-        let (first, second) = (take(&first), take(&second));
-        !first.is_empty()
-            && !second.is_empty()
-            && first.is_disjoint(&second)
-            && first.len() + second.len() == 40
-    })
-    .await;
+    let (first, _running) = start();
+    let (second, (leaving, left)) = start();
+    shards_are_split(sb, "sharded").await;
+
+    let keys = |log: &Log<(Key, String)>| BTreeSet::from_iter(log.lock().iter().map(|(key, _)| key.clone()));
+    let forget = || [&first, &second].map(|log| log.lock().clear());
+    let every_key_runs_with = async |count: &str| {
+        eventually_eq(&format!("the keys that ran with the count {count:?}"), KEYS, async || {
+            let passes = [&first, &second].into_iter().flat_map(|log| log.lock().clone());
+            BTreeSet::from_iter(passes.filter(|(_, read)| read == count).map(|(key, _)| key)).len()
+        })
+        .await;
+    };
+    // From here on every pass is remembered. Timers alone run the keys at first, and then changes do.
+    forget();
+    every_key_runs_with("").await;
+    for round in (1..=ROUNDS).map(|round| round.to_string()) {
+        let change = async |name| {
+            api.patch("v1", "ConfigMap", &format!("sharded/{name}"), json!({"data": {"count": round}})).await
+        };
+        join_all(names.iter().map(change)).await;
+        every_key_runs_with(&round).await;
+    }
+    let [ours, theirs] = [&first, &second].map(keys);
+    assert!(!ours.is_empty() && !theirs.is_empty(), "one replica ran every key");
+    assert!(ours.is_disjoint(&theirs), "both replicas ran {:?}", &ours & &theirs);
+
     leaving.shutdown.cancel();
     left.await.unwrap();
-    eventually_eq("the keys of the remaining replica", 40, async || {
-        BTreeSet::from_iter(first.lock().iter().cloned()).len()
-    })
-    .await;
+    forget();
+    eventually_eq("the keys of the remaining replica", KEYS, async || keys(&first).len()).await;
 }
 
 fn grouped(namespace: &str, name: &str, data: Value) -> Value {
@@ -129,7 +176,8 @@ fn count_members(cx: &Context, maps: &Store<Map>) -> Result<Plan, Halt> {
     Ok(Plan::none().write_if(map.data.data.count != count, || map.patch(json!({"data": {"count": count}}))))
 }
 
-async fn a_change_to_anything_read_runs_the_key(sb: &Sandbox) {
+async fn a_change_to_anything_read_runs_the_key(Rig { sb, .. }: &Rig) {
+    sb.api().create_namespace("tracked").await;
     let _running = replica(sb, "tracked", count_members);
     sb.api().create(config_map("tracked", "head", Value::Null)).await;
     count(sb, "tracked/head", "0").await;
@@ -142,7 +190,8 @@ async fn a_change_to_anything_read_runs_the_key(sb: &Sandbox) {
     count(sb, "tracked/head", "0").await;
 }
 
-async fn a_panic_or_a_bad_object_costs_one_key(sb: &Sandbox) {
+async fn a_panic_or_a_bad_object_costs_one_key(Rig { sb, .. }: &Rig) {
+    sb.api().create_namespace("faulty").await;
     let objects = vec![
         config_map("faulty", "panics", json!({"mode": "Panic"})),
         config_map("faulty", "explosive", json!({"mode": "panic while decoding"})),
@@ -166,7 +215,8 @@ async fn a_panic_or_a_bad_object_costs_one_key(sb: &Sandbox) {
     count(sb, "faulty/head", "1").await;
 }
 
-async fn feeds_and_gets_can_be_asked_for_in_a_pass(sb: &Sandbox) {
+async fn feeds_and_gets_can_be_asked_for_in_a_pass(Rig { sb, .. }: &Rig) {
+    sb.api().create_namespace("dynamic").await;
     let mut worker = Worker::new("dynamic", "test");
     let maps = worker.feed::<Map>(config_maps("dynamic")).keys(|map| [map.key()]).build();
     let others = worker.feed_set::<BTreeMap<String, Value>>().build();
@@ -188,10 +238,13 @@ async fn feeds_and_gets_can_be_asked_for_in_a_pass(sb: &Sandbox) {
     count(sb, "dynamic/nowhere", "2 false").await;
 }
 
-async fn a_key_reads_its_own_writes_though_the_feed_is_late(sb: &Sandbox, proxy: &Proxy) {
+async fn a_key_reads_its_own_writes_though_the_feed_is_late(Rig { sb, proxy, .. }: &mut Rig) {
+    sb.api().create_namespace("counting").await;
     sb.api().create(config_map("counting", "a", json!({"count": "0"}))).await;
-    let (read, limit) = (Log::<u32>::default(), Arc::new(Mutex::new(20)));
-    let (log, ceiling) = (read.clone(), limit.clone());
+    let read = Log::<u32>::default();
+    let limit = Arc::new(Mutex::new(20));
+    let log = read.clone();
+    let ceiling = limit.clone();
     let _running = replica(sb, "counting", move |cx, maps| {
         let Some(map) = cx.get(&maps.last_known(), cx.key())? else { return Ok(Plan::none()) };
         let count: u32 = map.data.data.count.parse().unwrap();

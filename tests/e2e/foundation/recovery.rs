@@ -8,6 +8,13 @@ use kubebus_sandbox::{Sandbox, eventually, eventually_eq};
 use serde_json::{Value, json};
 
 use super::{Consumer, config_map, config_maps, connect};
+use crate::harness::Suite;
+
+pub fn register(suite: &mut Suite) {
+    suite.test(a_consumer_never_goes_back_whatever_fails);
+    suite.test(a_feed_is_unknown_while_it_is_forbidden_or_stalled);
+    suite.test(with_the_chart_s_pings_a_silently_dead_writer_stops_getting_intents);
+}
 
 async fn create(sb: &Sandbox, name: &str) {
     sb.api().create(config_map("work", name, json!({"made": name}))).await;
@@ -37,7 +44,6 @@ fn assert_never_backwards(consumer: &Consumer) {
     }
 }
 
-#[tokio::test(flavor = "multi_thread")]
 async fn a_consumer_never_goes_back_whatever_fails() {
     let sb = crate::sandbox().start().await;
     sb.api().create_namespace("work").await;
@@ -97,7 +103,6 @@ async fn a_consumer_never_goes_back_whatever_fails() {
     assert_eq!(consumer.body("kept")["data"]["edit"], "after the restart");
 }
 
-#[tokio::test(flavor = "multi_thread")]
 async fn a_feed_is_unknown_while_it_is_forbidden_or_stalled() {
     let sb = crate::sandbox().start().await;
     sb.api().create_namespace("work").await;
@@ -138,7 +143,6 @@ async fn a_feed_is_unknown_while_it_is_forbidden_or_stalled() {
     assert_never_backwards(&consumer);
 }
 
-#[tokio::test]
 async fn with_the_chart_s_pings_a_silently_dead_writer_stops_getting_intents() {
     let settings = include_str!("../../../deploy/nats.conf").lines().filter(|line| line.starts_with("ping_"));
     let sb = settings.fold(crate::sandbox(), |builder, line| builder.nats_config(line)).start().await;

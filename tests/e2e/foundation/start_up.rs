@@ -2,6 +2,15 @@
 
 use kubebus_sandbox::{Launch, eventually, eventually_eq};
 
+use crate::harness::Suite;
+
+pub fn register(suite: &mut Suite) {
+    suite.test(wrong_settings_are_refused_with_advice);
+    suite.test(services_wait_for_what_is_missing);
+    suite.test(another_cluster_shares_a_bus_only_under_a_name_of_its_own);
+    suite.test(up_can_run_a_nats_of_its_own_which_dies_with_it);
+}
+
 async fn fails_saying(launch: Launch, advice: &str) {
     let output = launch.output().await;
     assert!(
@@ -11,7 +20,6 @@ async fn fails_saying(launch: Launch, advice: &str) {
     );
 }
 
-#[tokio::test]
 async fn wrong_settings_are_refused_with_advice() {
     let sb = crate::sandbox().without_control_plane().without_jetstream().start().await;
     let not_yaml = sb.write_file("broken-kubeconfig", "clusters: {");
@@ -31,9 +39,8 @@ async fn wrong_settings_are_refused_with_advice() {
     fails_saying(own_nats, "install nats-server").await;
 }
 
-#[tokio::test]
-async fn services_wait_for_what_is_missing_and_refuse_another_clusters_bus() {
-    let (sb, other) = tokio::join!(crate::sandbox().start(), crate::sandbox().start());
+async fn services_wait_for_what_is_missing() {
+    let sb = crate::sandbox().start().await;
     let (proxy, kubeconfig) = sb.control_plane().proxy().await;
     proxy.cut();
     sb.nats().stop().await;
@@ -60,6 +67,16 @@ async fn services_wait_for_what_is_missing_and_refuse_another_clusters_bus() {
             "{log}"
         );
     }
+    for service in services {
+        assert!(service.terminate().await.success());
+    }
+}
+
+async fn another_cluster_shares_a_bus_only_under_a_name_of_its_own() {
+    let (sb, other) = tokio::join!(crate::sandbox().start(), crate::sandbox().start());
+    let services = sb.start_services(["lease-renewer", "writer", "watcher"]).await;
+    sb.api().create_nodes("node", 1).await;
+    eventually_eq("ready nodes", 1, async || sb.api().ready_nodes().await).await;
 
     for name in ["watcher", "writer"] {
         fails_saying(other.kubebus([name]).nats_url(sb.nats_url()), "belongs to another Kubernetes cluster")
@@ -78,17 +95,20 @@ async fn services_wait_for_what_is_missing_and_refuse_another_clusters_bus() {
     };
     assert_eq!((leases(&sb).await, leases(&other).await), (1, 2));
     up.terminate().await;
+    for service in services {
+        assert!(service.terminate().await.success());
+    }
+}
 
+async fn up_can_run_a_nats_of_its_own_which_dies_with_it() {
+    let sb = crate::sandbox().start().await;
     let nats_server =
-        other.tool_dirs().iter().map(|dir| dir.join("nats-server")).find(|path| path.exists()).unwrap();
-    let up = other.kubebus(["up", "--nats-server"]).arg(nats_server).without_env("NATS_URL").start().await;
-    other.api().create_nodes("later", 1).await;
-    eventually_eq("ready nodes with a NATS of its own", 3, async || other.api().ready_nodes().await).await;
+        sb.tool_dirs().iter().map(|dir| dir.join("nats-server")).find(|path| path.exists()).unwrap();
+    let up = sb.kubebus(["up", "--nats-server"]).arg(nats_server).without_env("NATS_URL").start().await;
+    sb.api().create_nodes("node", 1).await;
+    eventually_eq("ready nodes", 1, async || sb.api().ready_nodes().await).await;
     let address = up.log().split("NATS_URL=nats://").nth(1).unwrap().lines().next().unwrap().to_owned();
     up.kill();
     eventually("its NATS to die with it", async || tokio::net::TcpStream::connect(&address).await.is_err())
         .await;
-    for service in services {
-        assert!(service.terminate().await.success());
-    }
 }

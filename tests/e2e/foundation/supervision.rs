@@ -6,9 +6,14 @@ use serde::Deserialize;
 use serde_json::json;
 
 use super::{config_map, config_maps, host};
+use crate::harness::Suite;
 
 /// Set to the NATS URL in the process that runs the worker.
 const WORKER_PROCESS: &str = "FRAGILE_WORKER_NATS_URL";
+
+pub fn register(suite: &mut Suite) {
+    suite.test(a_worker_whose_cache_stopped_following_does_not_live_on);
+}
 
 /// It panics when two versions of an object are compared, which the task that follows the feed does.
 #[derive(Deserialize)]
@@ -31,7 +36,6 @@ async fn run_fragile_worker(nats_url: &str) {
 }
 
 /// The worker needs a process of its own, so the test runs itself again.
-#[tokio::test]
 async fn a_worker_whose_cache_stopped_following_does_not_live_on() {
     if let Ok(nats_url) = std::env::var(WORKER_PROCESS) {
         return run_fragile_worker(&nats_url).await;

@@ -6,11 +6,31 @@ use futures::{StreamExt, future::join_all};
 use kubebus_bus::{Bus, Claims, Member, MemberOptions, Role, Tail};
 use kubebus_protocol::{audit::Record, codec, intent::Request, shard::Spread};
 use kubebus_runtime::{Code, Done, Intent, Object, Refusal, Target, Verb, Writer};
-use kubebus_sandbox::{Sandbox, eventually, eventually_eq};
+use kubebus_sandbox::{Sandbox, Service, eventually, eventually_eq};
 use kubebus_telemetry::Health;
 use serde_json::{Value, json};
 
 use super::{WIDGET, config_map, connect, widgets};
+use crate::harness::{Group, Suite};
+
+const USER: &str = "system:serviceaccount:kubebus:kubebus-probe";
+
+pub fn register(suite: &mut Suite) {
+    suite.group(
+        Group::new(Rig::start, |rig| &rig.sb)
+            .shared(every_verb_reaches_the_api_server)
+            .shared(a_stale_write_changes_nothing)
+            .shared(a_deposed_owner_is_refused)
+            .shared(bad_intents_are_refused_one_by_one)
+            .shared(an_event_is_recorded_once)
+            .shared(writes_and_refusals_are_audited_but_not_gets),
+    );
+    suite.group(
+        Group::new(Impersonating::start, |rig| &rig.sb)
+            .shared(rbac_decides_for_each_worker)
+            .exclusive(hung_writes_leave_room_for_leases),
+    );
+}
 
 fn code(outcome: Result<Done, Refusal>) -> Option<Code> {
     outcome.err().map(|refusal| refusal.code)
@@ -24,25 +44,26 @@ async fn read(writer: &Writer, manifest: &Value) -> Object<Value> {
     writer.get(Target::of(manifest)).await.unwrap().unwrap()
 }
 
-#[tokio::test(flavor = "multi_thread")]
-async fn the_writer_does_what_is_safe_and_refuses_the_rest() {
-    let sb = crate::sandbox().start().await;
-    sb.api().install_crd(widgets(&["v1"])).await;
-    let replica = || sb.kubebus(["writer", "--allow-worker=probe"]).start();
-    let _replicas = tokio::join!(replica(), replica());
-    let bus = connect(&sb.nats_url(), "probe", Role::Worker).await;
-    let writer = Writer::new(bus.clone(), "1.2.3");
-    tokio::join!(
-        every_verb_reaches_the_api_server(&sb, &writer),
-        a_stale_write_changes_nothing(&sb, &writer),
-        a_deposed_owner_is_refused(&sb, &bus, &writer),
-        bad_intents_are_refused_one_by_one(&sb, &bus, &writer),
-        an_event_is_recorded_once(&sb, &writer),
-        writes_and_refusals_are_audited_but_not_gets(&bus, &writer),
-    );
+/// Two replicas, and a client of theirs.
+struct Rig {
+    writer: Writer,
+    bus: Bus,
+    _replicas: (Service, Service),
+    sb: Sandbox,
 }
 
-async fn every_verb_reaches_the_api_server(sb: &Sandbox, writer: &Writer) {
+impl Rig {
+    async fn start() -> Self {
+        let sb = crate::sandbox().start().await;
+        sb.api().install_crd(widgets(&["v1"])).await;
+        let replica = || sb.kubebus(["writer", "--allow-worker=probe"]).start();
+        let replicas = tokio::join!(replica(), replica());
+        let bus = connect(&sb.nats_url(), "probe", Role::Worker).await;
+        Self { writer: Writer::new(bus.clone(), "1.2.3"), bus, _replicas: replicas, sb }
+    }
+}
+
+async fn every_verb_reaches_the_api_server(Rig { sb, writer, .. }: &Rig) {
     let manifest = widget("verbs");
     let stored = async || sb.api().get(WIDGET, "Widget", "default/verbs").await;
     let dry = writer.send(Intent::create(manifest.clone()).dry_run()).await.unwrap();
@@ -85,8 +106,9 @@ async fn every_verb_reaches_the_api_server(sb: &Sandbox, writer: &Writer) {
     assert_eq!(read(writer, &odd).await.name, "a b:*?#");
 }
 
-async fn a_stale_write_changes_nothing(sb: &Sandbox, writer: &Writer) {
-    let (manifest, key) = (widget("stale"), "default/stale");
+async fn a_stale_write_changes_nothing(Rig { sb, writer, .. }: &Rig) {
+    let manifest = widget("stale");
+    let key = "default/stale";
     sb.api().create(manifest.clone()).await;
     let old = read(writer, &manifest).await;
     let all_are_refused = async || {
@@ -117,7 +139,7 @@ async fn a_stale_write_changes_nothing(sb: &Sandbox, writer: &Writer) {
     all_are_refused().await;
 }
 
-async fn a_deposed_owner_is_refused(sb: &Sandbox, bus: &Bus, writer: &Writer) {
+async fn a_deposed_owner_is_refused(Rig { sb, bus, writer, .. }: &Rig) {
     let join = |bus| {
         let member = Member::join(
             bus,
@@ -158,7 +180,7 @@ async fn a_deposed_owner_is_refused(sb: &Sandbox, bus: &Bus, writer: &Writer) {
     assert_eq!(sb.api().get(WIDGET, "Widget", "default/by-deposed").await, None);
 }
 
-async fn bad_intents_are_refused_one_by_one(sb: &Sandbox, bus: &Bus, writer: &Writer) {
+async fn bad_intents_are_refused_one_by_one(Rig { sb, bus, writer, .. }: &Rig) {
     let get = |api_version, kind, namespace| Intent::get(Target::new(api_version, kind, namespace, "x"));
     let refused = [
         (get("v1", "Secret", "default"), Code::NotAllowed),
@@ -203,7 +225,7 @@ async fn bad_intents_are_refused_one_by_one(sb: &Sandbox, bus: &Bus, writer: &Wr
     assert_eq!(writer.get::<Value>(Target::of(&widget("misdirected"))).await, Ok(None));
 }
 
-async fn an_event_is_recorded_once(sb: &Sandbox, writer: &Writer) {
+async fn an_event_is_recorded_once(Rig { sb, writer, .. }: &Rig) {
     sb.api().create_namespace("events").await;
     let object =
         Object::<Value>::from_json(&sb.api().create(config_map("events", "a", Value::Null)).await).unwrap();
@@ -218,11 +240,12 @@ async fn an_event_is_recorded_once(sb: &Sandbox, writer: &Writer) {
     assert_eq!(seen, [json!(["Warning", "Odd", object.uid])]);
 }
 
-async fn writes_and_refusals_are_audited_but_not_gets(bus: &Bus, writer: &Writer) {
+async fn writes_and_refusals_are_audited_but_not_gets(Rig { bus, writer, .. }: &Rig) {
     let manifest = widget("audited");
     let created = writer.send(Intent::create(manifest.clone()).because("a test")).await.unwrap();
     writer.send(read(writer, &manifest).await.patch(json!({})).against("u", "1")).await.unwrap_err();
-    let (stream, filters) = (bus.subjects().audit_stream(), [bus.subjects().audit(&Target::of(&manifest))]);
+    let stream = bus.subjects().audit_stream();
+    let filters = [bus.subjects().audit(&Target::of(&manifest))];
     let mut tail =
         eventually("the audit stream", async || Tail::open(bus, &stream, &filters).await.ok()).await;
     let mut records = Vec::new();
@@ -234,7 +257,8 @@ async fn writes_and_refusals_are_audited_but_not_gets(bus: &Bus, writer: &Writer
     })
     .await;
     records.sort_by_key(|record| record.time);
-    let (write, refusal) = (&records[0], &records[1]);
+    let write = &records[0];
+    let refusal = &records[1];
     assert_eq!((write.worker.as_str(), &*write.version, &*write.reason), ("probe", "1.2.3", "a test"));
     assert_eq!(
         (write.verb, &write.written_version, write.trace_id.len()),
@@ -246,32 +270,45 @@ async fn writes_and_refusals_are_audited_but_not_gets(bus: &Bus, writer: &Writer
     );
 }
 
-#[tokio::test(flavor = "multi_thread")]
-async fn rbac_decides_for_each_worker_and_hung_writes_leave_room_for_leases() {
-    let sb = crate::sandbox().audit_log().start().await;
-    let user = "system:serviceaccount:kubebus:kubebus-probe";
-    sb.kubectl(["create", "clusterrole", "probe", "--verb=create", "--resource=configmaps,leases"])
-        .await
-        .success();
-    sb.kubectl(["create", "clusterrolebinding", "probe", "--clusterrole=probe", "--user", user])
-        .await
-        .success();
-    let _replica = sb.kubebus(["writer", "--impersonate", "--write-concurrency=1"]).start().await;
-    let writer = Writer::new(connect(&sb.nats_url(), "probe", Role::Worker).await, "");
-    let create = |name: &str| Intent::create(config_map("default", name, Value::Null));
+/// One replica that makes one ordinary call at a time, as [`USER`], who may create ConfigMaps and Leases.
+struct Impersonating {
+    writer: Writer,
+    _replica: Service,
+    sb: Sandbox,
+}
 
+impl Impersonating {
+    async fn start() -> Self {
+        let sb = crate::sandbox().audit_log().start().await;
+        let role = ["create", "clusterrole", "probe", "--verb=create", "--resource=configmaps,leases"];
+        sb.kubectl(role).await.success();
+        let binding = ["create", "clusterrolebinding", "probe", "--clusterrole=probe", "--user", USER];
+        sb.kubectl(binding).await.success();
+        let replica = sb.kubebus(["writer", "--impersonate", "--write-concurrency=1"]).start().await;
+        let writer = Writer::new(connect(&sb.nats_url(), "probe", Role::Worker).await, "");
+        Self { writer, _replica: replica, sb }
+    }
+}
+
+fn create(name: &str) -> Intent {
+    Intent::create(config_map("default", name, Value::Null))
+}
+
+async fn rbac_decides_for_each_worker(Impersonating { sb, writer, .. }: &Impersonating) {
     eventually_eq("a granted write", None, async || code(writer.send(create("granted")).await)).await;
     assert_eq!(code(writer.send(Intent::get(create("granted").target)).await), Some(Code::Forbidden));
     assert_eq!(code(writer.send(create("echoed").returning()).await), Some(Code::Forbidden));
     assert_eq!(sb.api().get("v1", "ConfigMap", "default/echoed").await, None);
     let names_the_worker = |entry: &Value| {
-        entry["objectRef"]["name"] == "granted" && entry["impersonatedUser"]["username"] == user
+        entry["objectRef"]["name"] == "granted" && entry["impersonatedUser"]["username"] == USER
     };
     eventually("the cluster's audit log to name the worker", async || {
         sb.control_plane().audit_log().iter().any(names_the_worker)
     })
     .await;
+}
 
+async fn hung_writes_leave_room_for_leases(Impersonating { sb, writer, .. }: &mut Impersonating) {
     // An admission webhook that never answers makes every write of a ConfigMap hang.
     let silent = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
     let webhook = json!({

@@ -8,7 +8,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{MEMBER_TIMEOUT, Rig, config_map, object, verdict};
+use super::{Fleet, MEMBER_TIMEOUT, Rig, config_map, object, verdict};
 
 #[derive(Deserialize, PartialEq)]
 struct Anything {}
@@ -18,7 +18,7 @@ async fn fill(rig: &Rig, namespace: &str, count: usize) -> Vec<Value> {
     rig.sb.api().create_all((0..count).map(|n| config_map(namespace, &format!("c{n}"))).collect()).await
 }
 
-pub async fn a_runaway_deleter_is_held_until_it_is_resumed(rig: &Rig) {
+pub async fn a_runaway_deleter_is_held_until_it_is_resumed(Fleet { rig, .. }: &Fleet) {
     fill(rig, "runaway", 70).await;
     let mut worker = Worker::new("tidy", "test");
     let feed = Feed::new("v1", "ConfigMap").namespace("runaway");
@@ -42,8 +42,9 @@ pub async fn a_runaway_deleter_is_held_until_it_is_resumed(rig: &Rig) {
     eventually_eq("the rest are deleted", 0, left).await;
 }
 
-pub async fn an_operator_can_allow_a_number_of_deletions(rig: &Rig) {
-    let (mut maps, sweeper) = (fill(rig, "allowed", 60).await, rig.client("sweeper").await);
+pub async fn an_operator_can_allow_a_number_of_deletions(Fleet { rig, .. }: &Fleet) {
+    let mut maps = fill(rig, "allowed", 60).await;
+    let sweeper = rig.client("sweeper").await;
     for map in &maps[..12] {
         let map = object(map);
         let stale = map.delete().against(&map.uid, "1");
@@ -51,7 +52,8 @@ pub async fn an_operator_can_allow_a_number_of_deletions(rig: &Rig) {
     }
     // Each replica sees about half of them, and may hear of the other's last one late.
     let mut sweep = async |expected: u32| {
-        let (mut deleted, began) = (0, Instant::now());
+        let mut deleted = 0;
+        let began = Instant::now();
         while let Some(map) = maps.last() {
             match verdict(&sweeper, object(map).delete()).await.map_err(|refusal| refusal.code) {
                 // An attempt that timed out may have landed.
@@ -71,8 +73,10 @@ pub async fn an_operator_can_allow_a_number_of_deletions(rig: &Rig) {
 }
 
 /// Both workers have a limit of 3 here, which stands for thousands of nodes under the default.
-pub async fn built_in_bulk_work_is_not_counted(rig: &Rig, nodes: &[String]) {
-    let (sb, api) = (&rig.sb, rig.sb.api());
+pub async fn built_in_bulk_work_is_not_counted(Fleet { rig, nodes, .. }: &Fleet) {
+    rig.all_turn_ready(nodes).await;
+    let sb = &rig.sb;
+    let api = rig.sb.api();
     let pods = async |namespace| api.list("v1", "Pod", namespace).await;
     api.create_namespace("ending").await;
     api.create_namespace("static").await;
@@ -90,8 +94,8 @@ pub async fn built_in_bulk_work_is_not_counted(rig: &Rig, nodes: &[String]) {
     let _running =
         [sb.kubebus(publish).arg(&dir), sb.kubebus(["hash-checker"])].map(|s| s.arg(MEMBER_TIMEOUT).spawn());
     for image in ["old", "new"] {
-        let (metadata, container) =
-            (json!({"namespace": "static", "name": "web"}), json!({"name": "c", "image": image}));
+        let metadata = json!({"namespace": "static", "name": "web"});
+        let container = json!({"name": "c", "image": image});
         let manifest = json!({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": {"containers": [container]}});
         std::fs::rename(sb.write_file("web.json", &manifest.to_string()), dir.join("web.json")).unwrap();
         let current = async || {

@@ -11,7 +11,7 @@ use serde_json::json;
 use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{Rig, config_map};
+use super::{Fleet, Rig, config_map};
 
 #[derive(Default, Deserialize, PartialEq)]
 #[serde(default)]
@@ -21,7 +21,8 @@ struct ConfigMap {
 
 /// A worker that copies `in` to `out`, with the time, in the ConfigMap `a` of the namespace `name`.
 async fn copier(rig: &Rig, name: &str) -> AbortOnDropHandle<Result<(), Error>> {
-    let (mut map, mut worker) = (config_map(name, "a"), Worker::new(name, "test"));
+    let mut map = config_map(name, "a");
+    let mut worker = Worker::new(name, "test");
     map["data"] = json!({"in": "ours"});
     rig.sb.api().create_namespace(name).await;
     rig.sb.api().create(map).await;
@@ -31,13 +32,14 @@ async fn copier(rig: &Rig, name: &str) -> AbortOnDropHandle<Result<(), Error>> {
         .build();
     AbortOnDropHandle::new(tokio::spawn(worker.run(rig.host(), move |cx| {
         let Some(map) = cx.get(&maps, cx.key())? else { return Ok(Plan::none()) };
-        let (wanted, out) = (map.data.data.get("in"), map.data.data.get("out"));
+        let wanted = map.data.data.get("in");
+        let out = map.data.data.get("out");
         Ok(Plan::none()
             .write_if(wanted != out, || map.patch(json!({"data": {"out": wanted, "at": cx.now()}}))))
     })))
 }
 
-pub async fn a_fight_is_damped_and_the_rival_is_named(rig: &Rig) {
+pub async fn a_fight_is_damped_and_the_rival_is_named(Fleet { rig, .. }: &Fleet) {
     let api = rig.sb.api();
     let mut changes = api.watch("v1", "ConfigMap", "fighter").await;
     let _worker = copier(rig, "fighter").await;
@@ -74,8 +76,9 @@ pub async fn a_fight_is_damped_and_the_rival_is_named(rig: &Rig) {
     eventually_eq("the worker has the last word once the rival stops", "ours", out).await;
 }
 
-pub async fn following_a_flapping_input_is_no_fight(rig: &Rig) {
-    let (api, _worker) = (rig.sb.api(), copier(rig, "follower").await);
+pub async fn following_a_flapping_input_is_no_fight(Fleet { rig, .. }: &Fleet) {
+    let api = rig.sb.api();
+    let _worker = copier(rig, "follower").await;
     for value in ["on", "off"].repeat(12) {
         api.patch("v1", "ConfigMap", "follower/a", json!({"data": {"in": value}})).await;
         let out = async || api.field("v1", "ConfigMap", "follower/a", "/data/out").await;

@@ -18,13 +18,13 @@ use serde_json::json;
 use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{Rig, config_map};
+use super::{Fleet, Rig, config_map};
 
 const COORDINATION: &str = "coordination.k8s.io/v1";
 
 /// lease-renewer may write once a second here.
-pub async fn nodes_join_on_a_tiny_budget(rig: &Rig, nodes: &[String]) {
-    eventually_eq("every node is Ready", nodes.len(), async || rig.sb.api().ready_nodes().await).await;
+pub async fn nodes_join_on_a_tiny_budget(Fleet { rig, nodes, .. }: &Fleet) {
+    rig.all_turn_ready(nodes).await;
     let mut refused = Vec::new();
     for writer in &rig.writers {
         let metrics = writer.metrics().await;
@@ -37,22 +37,33 @@ pub async fn nodes_join_on_a_tiny_budget(rig: &Rig, nodes: &[String]) {
     assert!(refused.iter().all(|[_, leases @ ..]| *leases == [0.0; 2]), "{refused:?}");
 }
 
-pub async fn a_budget_covers_both_replicas(rig: &Rig) {
+/// A replica counts its peers whenever it reports a hold.
+async fn replicas_know_of_each_other(rig: &Rig) {
+    eventually_eq("the writers", 2, async || rig.roster.view().borrow().eligible().len()).await;
+    rig.run(&["pause", "witness"]).await;
+    for writer in &rig.writers {
+        let held = async || writer.metrics().await.sum("kubebus_worker_held", &[("worker", "witness")]);
+        eventually_eq("a report of the hold", 1.0, held).await;
+    }
+}
+
+pub async fn a_budget_covers_both_replicas(Fleet { rig, .. }: &Fleet) {
     rig.sb.api().create_namespace("eager").await;
-    // By then both have long known of each other.
-    rig.event("runaway", "MassDeletion").await;
-    let (eager, began) = (rig.client("eager").await, Instant::now());
+    replicas_know_of_each_other(rig).await;
+    let eager = rig.client("eager").await;
+    let began = Instant::now();
     let creates = (0..200).map(|n| eager.send(Intent::create(config_map("eager", &format!("c{n}")))));
     let refusals: Vec<_> = join_all(creates).await.into_iter().filter_map(Result::err).collect();
     let over: Vec<_> = refusals.iter().filter(|refusal| refusal.code == Code::OverBudget).collect();
-    let (admitted, most) = (200 - over.len(), 5.0 * (10.0 + began.elapsed().as_secs_f64()));
+    let admitted = 200 - over.len();
+    let most = 5.0 * (10.0 + began.elapsed().as_secs_f64());
     assert!(admitted >= 50 && admitted as f64 <= most, "{admitted} of at most {most}");
     assert!(over.iter().all(|refusal| refusal.message.contains("--write-budget")));
     assert!(over.iter().any(|refusal| !refusal.retry_after().is_zero()));
 }
 
 /// The heartbeat comes after a write that is refused, and is due sooner than the refusal says to come back.
-pub async fn a_held_worker_keeps_its_heartbeat(rig: &Rig) {
+pub async fn a_held_worker_keeps_its_heartbeat(Fleet { rig, .. }: &Fleet) {
     #[derive(Deserialize, PartialEq)]
     struct Lease {}
     let api = rig.sb.api();
@@ -64,9 +75,11 @@ pub async fn a_held_worker_keeps_its_heartbeat(rig: &Rig) {
     let everywhere = async || rig.writers.iter().all(|writer| writer.log().contains("beater is held"));
     eventually("both replicas find the hold", everywhere).await;
 
-    let (mut worker, passes) = (Worker::new("beater", "test"), Arc::new(AtomicU32::new(0)));
+    let mut worker = Worker::new("beater", "test");
+    let passes = Arc::new(AtomicU32::new(0));
     let feed = Feed::new(COORDINATION, "Lease").namespace("beating");
-    let (leases, counted) = (worker.feed::<Lease>(feed).keys(|lease| [lease.key()]).build(), passes.clone());
+    let leases = worker.feed::<Lease>(feed).keys(|lease| [lease.key()]).build();
+    let counted = passes.clone();
     let _running = AbortOnDropHandle::new(tokio::spawn(worker.run(rig.host(), move |cx| {
         let Some(lease) = cx.get(&leases, cx.key())? else { return Ok(Plan::none()) };
         let beats = counted.fetch_add(1, Ordering::Relaxed);
@@ -82,7 +95,8 @@ pub async fn a_held_worker_keeps_its_heartbeat(rig: &Rig) {
 
 /// The flood has no budget, and sends more than the writers' queues hold. Its calls hang in a webhook that
 /// never answers, so it keeps every ordinary slot without taking the machine's CPU. The Leases last 16 s.
-pub async fn a_flood_leaves_leases_on_time(rig: &Rig, nodes: &[String]) {
+pub async fn a_flood_leaves_leases_on_time(Fleet { rig, nodes, .. }: &mut Fleet) {
+    rig.all_turn_ready(nodes).await;
     let silent = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
     let webhook = json!({
         "name": "silent.example.com",
@@ -97,7 +111,8 @@ pub async fn a_flood_leaves_leases_on_time(rig: &Rig, nodes: &[String]) {
     let hooks = json!({"apiVersion": api_version, "kind": kind, "metadata": {"name": "silent"}, "webhooks": [webhook]});
     rig.sb.api().create(hooks).await;
     rig.sb.api().create_namespace("flood").await;
-    let (flood, mut map) = (rig.client("flood").await, config_map("flood", ""));
+    let flood = rig.client("flood").await;
+    let mut map = config_map("flood", "");
     map["metadata"]["generateName"] = "c".into();
     let sender = async |_| {
         loop {

@@ -9,43 +9,56 @@ mod shadow;
 use kubebus_bus::{Bucket, Bus, Roster};
 use kubebus_protocol::{guard::Report, member::MemberState};
 use kubebus_runtime::{Done, Host, Intent, Object, Process, Refusal, Writer, telemetry::Health};
-use kubebus_sandbox::{Sandbox, Service, eventually};
+use kubebus_sandbox::{Sandbox, Service, eventually, eventually_eq};
 use serde_json::{Value, json};
 use tokio_util::sync::CancellationToken;
 
+use crate::harness::{Group, Suite};
+
 const MEMBER_TIMEOUT: &str = "--member-timeout=6s";
 
-#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
-async fn guards_stop_what_runs_away_and_let_ordinary_work_through() {
-    let rig = Rig::start(&[
-        "--write-concurrency=3",
-        "--delete-limit=tidy=40,sweeper=10,pod-simulator=3,hash-checker=3",
-        "--write-budget=eager=5,flood=off,lease-renewer=1",
-    ])
-    .await;
-    let sb = &rig.sb;
-    let nodes = sb.api().create_nodes("node", 16).await;
-    let start = |args: &[&str]| sb.kubebus(args).arg(MEMBER_TIMEOUT).start();
-    let (_watcher, _renewer, simulator) = tokio::join!(
-        start(&["watcher"]),
-        start(&["lease-renewer", "--node-lease-duration-seconds=16"]),
-        start(&["pod-simulator"]),
+pub fn register(suite: &mut Suite) {
+    suite.group(
+        Group::new(Fleet::start, |fleet| &fleet.rig.sb)
+            .shared(leases::nodes_join_on_a_tiny_budget)
+            .shared(deletions::built_in_bulk_work_is_not_counted)
+            .shared(deletions::a_runaway_deleter_is_held_until_it_is_resumed)
+            .shared(deletions::an_operator_can_allow_a_number_of_deletions)
+            .shared(fights::a_fight_is_damped_and_the_rival_is_named)
+            .shared(fights::following_a_flapping_input_is_no_fight)
+            .shared(leases::a_held_worker_keeps_its_heartbeat)
+            .shared(leases::a_budget_covers_both_replicas)
+            .exclusive(shadow::a_shadow_shows_its_diffs_and_changes_nothing)
+            .exclusive(leases::a_flood_leaves_leases_on_time),
     );
-    let on_nodes = async {
-        leases::nodes_join_on_a_tiny_budget(&rig, &nodes).await;
-        deletions::built_in_bulk_work_is_not_counted(&rig, &nodes).await;
-        shadow::a_shadow_shows_its_diffs_and_changes_nothing(&rig, &simulator).await;
-    };
-    tokio::join!(
-        on_nodes,
-        deletions::a_runaway_deleter_is_held_until_it_is_resumed(&rig),
-        deletions::an_operator_can_allow_a_number_of_deletions(&rig),
-        fights::a_fight_is_damped_and_the_rival_is_named(&rig),
-        fights::following_a_flapping_input_is_no_fight(&rig),
-        leases::a_held_worker_keeps_its_heartbeat(&rig),
-        leases::a_budget_covers_both_replicas(&rig),
-    );
-    leases::a_flood_leaves_leases_on_time(&rig, &nodes).await;
+    pause::register(suite);
+}
+
+/// A [`Rig`] with tight limits, the watcher, and simulated nodes that may not be Ready yet.
+struct Fleet {
+    nodes: Vec<String>,
+    simulator: Service,
+    _services: [Service; 2],
+    rig: Rig,
+}
+
+impl Fleet {
+    async fn start() -> Self {
+        let rig = Rig::start(&[
+            "--write-concurrency=3",
+            "--delete-limit=tidy=40,sweeper=10,pod-simulator=3,hash-checker=3",
+            "--write-budget=eager=5,flood=off,lease-renewer=1",
+        ])
+        .await;
+        let nodes = rig.sb.api().create_nodes("node", 16).await;
+        let start = |args: &[&str]| rig.sb.kubebus(args).arg(MEMBER_TIMEOUT).start();
+        let (watcher, renewer, simulator) = tokio::join!(
+            start(&["watcher"]),
+            start(&["lease-renewer", "--node-lease-duration-seconds=16"]),
+            start(&["pod-simulator"]),
+        );
+        Self { nodes, simulator, _services: [watcher, renewer], rig }
+    }
 }
 
 struct Rig {
@@ -100,6 +113,10 @@ impl Rig {
 
     async fn run(&self, args: &[&str]) -> String {
         self.sb.kubebus(args).output().await.success()
+    }
+
+    async fn all_turn_ready(&self, nodes: &[String]) {
+        eventually_eq("every node is Ready", nodes.len(), async || self.sb.api().ready_nodes().await).await;
     }
 
     /// What `kubebus status` reads.

@@ -5,6 +5,11 @@ use kubebus_runtime::{Code, Intent, Target, Writer};
 use kubebus_sandbox::eventually;
 
 use super::{Rig, config_map, connect, verdict};
+use crate::harness::Suite;
+
+pub fn register(suite: &mut Suite) {
+    suite.test(a_pause_is_obeyed_by_every_replica_and_survives_a_wipe);
+}
 
 /// Sends one write until each replica has refused it once more.
 async fn assert_paused(rig: &Rig, worker: &Writer) {
@@ -18,10 +23,10 @@ async fn assert_paused(rig: &Rig, worker: &Writer) {
     eventually("both replicas refuse", refused_by_both).await;
 }
 
-#[tokio::test]
 async fn a_pause_is_obeyed_by_every_replica_and_survives_a_wipe() {
     let mut rig = Rig::start(&[]).await;
-    let (worker, other) = (rig.client("w").await, rig.client("other").await);
+    let worker = rig.client("w").await;
+    let other = rig.client("other").await;
     assert_eq!(rig.run(&["resume", "w"]).await, "w was not paused or held\n");
 
     let paused = rig.sb.kubebus(["pause", "w", "--reason", "bad release"]).output().await;

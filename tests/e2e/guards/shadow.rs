@@ -6,11 +6,14 @@ use kubebus_runtime::{Intent, protocol::intent::Request};
 use kubebus_sandbox::{Service, consistently, eventually, eventually_eq};
 use serde_json::json;
 
-use super::{MEMBER_TIMEOUT, Rig, config_map};
+use super::{Fleet, MEMBER_TIMEOUT, config_map};
 
 /// The live pod-simulator is paused, so that there is work for the shadow to find. A pause stops no dry run.
-pub async fn a_shadow_shows_its_diffs_and_changes_nothing(rig: &Rig, live: &Service) {
-    let (sb, api) = (&rig.sb, rig.sb.api());
+pub async fn a_shadow_shows_its_diffs_and_changes_nothing(fleet: &mut Fleet) {
+    let Fleet { rig, nodes, simulator: live, .. } = &*fleet;
+    rig.all_turn_ready(nodes).await;
+    let sb = &rig.sb;
+    let api = rig.sb.api();
     api.create_namespace("shadow").await;
     // Under a name that is not paused, and with no help from the runtime.
     let mut request = Request::from(Intent::create(config_map("shadow", "never")));

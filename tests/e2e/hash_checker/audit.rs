@@ -1,34 +1,56 @@
 //! Nodes with a kubelet, which the tests stand in for by creating mirror pods themselves.
 
-use std::{fs, path::Path};
+use std::fs;
 
 use kubebus_sandbox::{Sandbox, Service, eventually, eventually_eq};
 use serde_json::{Value, json};
 
 use super::{Directory, check, expect, is, kubelet_mirror, limit, manifest, pod_writes};
+use crate::data;
+use crate::harness::{Group, Suite};
 
-#[tokio::test]
-async fn an_audit_finds_each_lie_and_changes_no_pod() {
-    let sb = crate::sandbox().audit_log().start().await;
-    expect(&sb, "", 2, &[("cannot-tell", "no hash-checker is running")]).await;
-    let _core = sb.start_services(["watcher", "writer"]).await;
-    let checker = sb.kubebus(["hash-checker", "--settle-time=1s"]).start().await;
-    expect(&sb, "", 2, &[("cannot-tell", "no directory is published")]).await;
-
-    tokio::join!(
-        a_backup_file_overrides_the_manifest(&sb),
-        a_fixed_uid_freezes_the_mirror(&sb),
-        misindented_limits_are_dropped(&sb),
-        admission_refuses_the_mirror(&sb),
-        admission_defaults_are_no_difference(&sb),
-        a_full_quota_is_no_verdict(&sb),
-        bad_files_are_named_and_the_rest_goes_on(&sb),
-        what_a_real_kubelet_made_matches_until_it_is_edited(&sb),
+pub fn register(suite: &mut Suite) {
+    suite.group(
+        Group::new(Rig::start, |rig| &rig.sb)
+            .shared(a_backup_file_overrides_the_manifest)
+            .shared(a_fixed_uid_freezes_the_mirror)
+            .shared(misindented_limits_are_dropped)
+            .shared(admission_refuses_the_mirror)
+            .shared(admission_defaults_are_no_difference)
+            .shared(a_full_quota_is_no_verdict)
+            .shared(bad_files_are_named_and_the_rest_goes_on)
+            .exclusive(a_mirror_outlives_its_manifest)
+            .exclusive(an_audit_changes_no_pod)
+            .exclusive(without_a_dry_run_a_removed_field_is_still_found),
     );
-    a_mirror_outlives_its_manifest(&sb, &checker).await;
-    assert!(checker.terminate().await.success());
-    without_a_dry_run_a_removed_field_is_still_found(&sb).await;
-    assert_eq!(pod_writes(&sb, |_| true), []);
+    suite.group(
+        Group::new(Rig::start, |rig| &rig.sb)
+            .ignored_if(data::is_absent())
+            .shared(what_a_real_kubelet_made_matches_until_it_is_edited),
+    );
+    suite.test(with_no_checker_or_no_directory_there_is_no_verdict);
+}
+
+struct Rig {
+    checker: Service,
+    _core: [Service; 2],
+    sb: Sandbox,
+}
+
+impl Rig {
+    async fn start() -> Self {
+        let sb = crate::sandbox().audit_log().start().await;
+        let core = sb.start_services(["watcher", "writer"]).await;
+        let checker = sb.kubebus(["hash-checker", "--settle-time=1s"]).start().await;
+        Self { checker, _core: core, sb }
+    }
+}
+
+async fn with_no_checker_or_no_directory_there_is_no_verdict() {
+    let sb = crate::sandbox().start().await;
+    expect(&sb, "", 2, &[("cannot-tell", "no hash-checker is running")]).await;
+    let _services = sb.start_services(["watcher", "writer", "hash-checker"]).await;
+    expect(&sb, "", 2, &[("cannot-tell", "no directory is published")]).await;
 }
 
 /// A node that is not simulated, with the mirror pod of `manifest(namespace, "web")`.
@@ -41,7 +63,7 @@ async fn real_node(sb: &Sandbox, name: &str) {
     sb.api().create(json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": name}})).await;
 }
 
-async fn a_backup_file_overrides_the_manifest(sb: &Sandbox) {
+async fn a_backup_file_overrides_the_manifest(Rig { sb, .. }: &Rig) {
     mirrored(sb, "default", "backup").await;
     let web = manifest("default", "web");
     let dir = Directory::publish(sb, "--node=backup", &[("a.yaml", &web), ("a.yaml.bak", &web)]).await;
@@ -53,7 +75,7 @@ async fn a_backup_file_overrides_the_manifest(sb: &Sandbox) {
         .await;
 }
 
-async fn a_fixed_uid_freezes_the_mirror(sb: &Sandbox) {
+async fn a_fixed_uid_freezes_the_mirror(Rig { sb, .. }: &Rig) {
     mirrored(sb, "default", "fixed").await;
     let edited = manifest("default", "web")
         .replace("  labels:", "  uid: my-fixed-uid\n  labels:")
@@ -69,14 +91,14 @@ async fn a_fixed_uid_freezes_the_mirror(sb: &Sandbox) {
     assert!(table.contains(&format!("fixed  a.yaml  default/web-fixed  different  {detail}\n")), "{table}");
 }
 
-async fn misindented_limits_are_dropped(sb: &Sandbox) {
+async fn misindented_limits_are_dropped(Rig { sb, .. }: &Rig) {
     mirrored(sb, "default", "indent").await;
     let text = manifest("default", "web") + "    resources:\n    limits: {cpu: 2}\n";
     let _dir = Directory::publish(sb, "--node=indent", &[("a.yaml", &text)]).await;
     expect(sb, "indent", 1, &[("unknown-field", "spec.containers[0].limits")]).await;
 }
 
-async fn admission_refuses_the_mirror(sb: &Sandbox) {
+async fn admission_refuses_the_mirror(Rig { sb, .. }: &Rig) {
     let metadata = json!({"name": "strict", "labels": {"pod-security.kubernetes.io/enforce": "restricted"}});
     sb.api().create(json!({"apiVersion": "v1", "kind": "Namespace", "metadata": metadata})).await;
     let mut ordinary = kubelet_mirror("default", "taken", "refused");
@@ -93,7 +115,7 @@ async fn admission_refuses_the_mirror(sb: &Sandbox) {
 }
 
 /// One mirror is older than the LimitRange, and the other got its defaults.
-async fn admission_defaults_are_no_difference(sb: &Sandbox) {
+async fn admission_defaults_are_no_difference(Rig { sb, .. }: &Rig) {
     sb.api().create_namespace("defaults").await;
     mirrored(sb, "defaults", "defaults").await;
     limit(sb, "defaults").await;
@@ -111,10 +133,11 @@ async fn admission_defaults_are_no_difference(sb: &Sandbox) {
     expect(sb, "defaults", 0, &[("note", "metadata.labels.team")]).await;
 }
 
-async fn a_full_quota_is_no_verdict(sb: &Sandbox) {
+async fn a_full_quota_is_no_verdict(Rig { sb, .. }: &Rig) {
     sb.api().create_namespace("full").await;
     mirrored(sb, "full", "quota").await;
-    let (metadata, one) = (json!({"namespace": "full", "name": "pods"}), json!({"pods": "1"}));
+    let metadata = json!({"namespace": "full", "name": "pods"});
+    let one = json!({"pods": "1"});
     sb.api()
         .create(
             json!({"apiVersion": "v1", "kind": "ResourceQuota", "metadata": metadata, "spec": {"hard": one}}),
@@ -129,7 +152,7 @@ async fn a_full_quota_is_no_verdict(sb: &Sandbox) {
     expect(sb, "quota", 0, &[]).await;
 }
 
-async fn bad_files_are_named_and_the_rest_goes_on(sb: &Sandbox) {
+async fn bad_files_are_named_and_the_rest_goes_on(Rig { sb, .. }: &Rig) {
     mirrored(sb, "default", "bad").await;
     let bomb = (0..30).fold("a0: &a0 x\n".to_owned(), |text, n| {
         format!("{text}a{0}: &a{0} [*a{n}, *a{n}, *a{n}]\n", n + 1)
@@ -152,16 +175,14 @@ async fn bad_files_are_named_and_the_rest_goes_on(sb: &Sandbox) {
     assert!(dir.publisher.peak_rss() < 300 << 20, "{}", dir.publisher.peak_rss());
 }
 
-async fn what_a_real_kubelet_made_matches_until_it_is_edited(sb: &Sandbox) {
-    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../../shared/data/mirror-pairs");
-    let Ok(entries) = fs::read_dir(&folder) else {
-        return eprintln!("skipped: the reference data is not at {}", folder.display());
-    };
+async fn what_a_real_kubelet_made_matches_until_it_is_edited(Rig { sb, .. }: &Rig) {
+    let folder = data::path("mirror-pairs");
     real_node(sb, "n1").await;
     sb.api().create_namespace("team").await;
     limit(sb, "limited").await;
     let mut manifests = Vec::new();
-    for name in entries.map(|entry| entry.unwrap().file_name().into_string().unwrap()) {
+    for name in fs::read_dir(&folder).unwrap().map(|entry| entry.unwrap().file_name().into_string().unwrap())
+    {
         let text = fs::read_to_string(folder.join(&name)).unwrap();
         if name.ends_with(".mirror.json") {
             let mut mirror: Value = serde_json::from_str(&text).unwrap();
@@ -177,7 +198,8 @@ async fn what_a_real_kubelet_made_matches_until_it_is_edited(sb: &Sandbox) {
     expect(sb, "n1", 1, &about_files).await;
 
     let (yaml, json) = ("hostNetwork: true", "\"hostNetwork\": true,");
-    let (more_yaml, more_json) = (format!("{yaml}\n  hostIPC: true"), format!("{json} \"hostIPC\": true,"));
+    let more_yaml = format!("{yaml}\n  hostIPC: true");
+    let more_json = format!("{json} \"hostIPC\": true,");
     for (edits, path) in [
         (&[("pause:1", "pause:2")][..], "spec.containers[0].image (changed)"),
         (&[(yaml, &more_yaml), (json, &more_json)], "spec.hostIPC (only in the manifest)"),
@@ -198,9 +220,10 @@ async fn what_a_real_kubelet_made_matches_until_it_is_edited(sb: &Sandbox) {
     }
     files.iter().for_each(|(name, text)| dir.write(name, text));
     expect(sb, "n1", 1, &about_files).await;
+    assert_eq!(pod_writes(sb, |_| true), []);
 }
 
-async fn a_mirror_outlives_its_manifest(sb: &Sandbox, checker: &Service) {
+async fn a_mirror_outlives_its_manifest(Rig { sb, checker, .. }: &mut Rig) {
     mirrored(sb, "default", "orphan").await;
     expect(sb, "orphan", 2, &[("cannot-tell", "no directory is published")]).await;
     let dir = Directory::publish(sb, "--node=orphan", &[("a.yaml", &manifest("default", "web"))]).await;
@@ -229,7 +252,23 @@ async fn a_mirror_outlives_its_manifest(sb: &Sandbox, checker: &Service) {
     assert_eq!(output.success().trim(), "No findings on 1 node.");
 }
 
-async fn without_a_dry_run_a_removed_field_is_still_found(sb: &Sandbox) {
+/// It looks at all that has happened on the rig.
+async fn an_audit_changes_no_pod(Rig { sb, .. }: &mut Rig) {
+    mirrored(sb, "default", "untouched").await;
+    let edited = manifest("default", "web").replace("app:1", "app:2");
+    let files = [("a", &*edited), ("b", &manifest("default", "absent"))];
+    let _dir = Directory::publish(sb, "--node=untouched", &files).await;
+    expect(sb, "untouched", 1, &[("different", "image"), ("missing", "would accept it")]).await;
+    assert_eq!(pod_writes(sb, |_| true), []);
+}
+
+async fn without_a_dry_run_a_removed_field_is_still_found(Rig { sb, checker, .. }: &mut Rig) {
+    // With its dry runs allowed, the first checker shows that they would be counted.
+    mirrored(sb, "default", "counted").await;
+    let _counted = Directory::publish(sb, "--node=counted", &[("a.yaml", &manifest("default", "web"))]).await;
+    expect(sb, "counted", 0, &[]).await;
+    assert!(checker.terminate().await.success());
+
     let dry_runs = || {
         let log = sb.control_plane().audit_log();
         log.iter().filter(|entry| entry["requestURI"].as_str().unwrap().contains("dryRun")).count()
@@ -247,4 +286,5 @@ async fn without_a_dry_run_a_removed_field_is_still_found(sb: &Sandbox) {
     expect(sb, "fallback", 1, &[("stale", "spec.hostNetwork")]).await;
     assert!(before > 0);
     assert_eq!(dry_runs(), before);
+    assert_eq!(pod_writes(sb, |_| true), []);
 }

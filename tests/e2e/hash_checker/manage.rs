@@ -1,68 +1,40 @@
 //! Simulated nodes, on which hash-checker stands in for the kubelet.
 
-use std::{collections::BTreeMap, fs, time::Duration};
+use std::time::Duration;
 
-use kubebus_sandbox::{Sandbox, consistently, eventually, eventually_eq, simulated_node};
+use kubebus_sandbox::{Sandbox, Service, consistently, eventually, eventually_eq, simulated_node};
 use serde_json::{Value, json};
 
 use super::{Directory, MIRROR, expect, kubelet_mirror, limit, manifest, pod_writes};
+use crate::harness::{Group, Suite};
 
-const NODES: usize = 12;
-const FLEET: &str = "--node-selector=type=kwok";
+pub const NODES: usize = 12;
+pub const FLEET: &str = "--node-selector=type=kwok";
 
-#[tokio::test]
-async fn mirrors_follow_their_manifests_and_no_fault_deletes_one() {
-    let sb = crate::sandbox().audit_log().start().await;
-    let _core = sb.start_services(["watcher", "writer"]).await;
-    let mut checkers = sb.start_services(["hash-checker", "hash-checker"]).await;
-    let (mut fleet, ..) = tokio::join!(
-        one_edit_replaces_each_mirror_once(&sb),
-        admission_defaults_cause_no_loop(&sb),
-        only_its_own_mirrors_are_touched(&sb),
-        a_broken_edit_ends_the_pod_at_the_next_scan(&sb),
+pub fn register(suite: &mut Suite) {
+    suite.group(
+        Group::new(Rig::start, |rig| &rig.sb)
+            .shared(one_edit_replaces_each_mirror_once)
+            .shared(admission_defaults_cause_no_loop)
+            .shared(only_its_own_mirrors_are_touched)
+            .shared(a_broken_edit_ends_the_pod_at_the_next_scan),
     );
-    // A second directory for one node, which must not lose its pod when the other is back first.
-    let own = Directory::publish(&sb, "--node=fleet-0", &[("db.yaml", &manifest("fleet", "db"))]).await;
-    expect(&sb, "fleet-0", 0, &[]).await;
-    let (before, writes) = (uids(&sb).await, fleet_writes(&sb));
-    assert_eq!(before.len(), NODES + 1);
+}
 
-    for checker in &mut checkers {
-        checker.kill();
-        checker.restart();
+/// The pipeline, and two replicas of hash-checker.
+pub struct Rig {
+    pub checkers: [Service; 2],
+    _core: [Service; 2],
+    pub sb: Sandbox,
+}
+
+impl Rig {
+    pub async fn start() -> Self {
+        let sb = crate::sandbox().audit_log().start().await;
+        let core = sb.start_services(["watcher", "writer"]).await;
+        let checkers = sb.start_services(["hash-checker", "hash-checker"]).await;
+        Self { checkers, _core: core, sb }
     }
-    assert!(fleet.publisher.terminate().await.success());
-    expect(&sb, "fleet-1", 2, &[("cannot-tell", "has stopped")]).await;
-    fleet.publisher.restart();
-    expect(&sb, "fleet-0", 0, &[]).await;
-
-    let away = fleet.path.with_extension("away");
-    fs::rename(&fleet.path, &away).unwrap();
-    expect(&sb, "fleet-1", 2, &[("cannot-tell", "cannot read")]).await;
-    fs::rename(&away, &fleet.path).unwrap();
-    expect(&sb, "fleet-1", 0, &[]).await;
-
-    own.publisher.pause();
-    sb.nats().wipe().await;
-    expect(&sb, "fleet-1", 0, &[]).await;
-    expect(&sb, "fleet-0", 2, &[("cannot-tell", "node:fleet-0, which is not published")]).await;
-    own.publisher.resume();
-    expect(&sb, "fleet-0", 0, &[]).await;
-    assert_eq!((uids(&sb).await, fleet_writes(&sb)), (before, writes));
-
-    a_restored_index_of_a_dead_publisher_deletes_nothing(&sb, &own).await;
-}
-
-/// The uid of each pod in the namespace `fleet`.
-async fn uids(sb: &Sandbox) -> BTreeMap<String, Value> {
-    let pods = sb.api().list("v1", "Pod", "fleet").await;
-    pods.iter()
-        .map(|pod| (pod["metadata"]["name"].as_str().unwrap().into(), pod["metadata"]["uid"].clone()))
-        .collect()
-}
-
-fn fleet_writes(sb: &Sandbox) -> usize {
-    pod_writes(sb, |name| name.contains("-fleet-")).len()
 }
 
 async fn node(sb: &Sandbox, name: &str) -> Value {
@@ -80,7 +52,7 @@ fn done_to(sb: &Sandbox, pod: &str) -> Vec<String> {
         .collect()
 }
 
-async fn one_edit_replaces_each_mirror_once(sb: &Sandbox) -> Directory {
+async fn one_edit_replaces_each_mirror_once(Rig { sb, .. }: &Rig) {
     let api = sb.api();
     api.create_namespace("fleet").await;
     let nodes = api.create_nodes("fleet", NODES + 1).await;
@@ -122,10 +94,9 @@ async fn one_edit_replaces_each_mirror_once(sb: &Sandbox) -> Directory {
         })
         .await;
     }
-    dir
 }
 
-async fn admission_defaults_cause_no_loop(sb: &Sandbox) {
+async fn admission_defaults_cause_no_loop(Rig { sb, .. }: &Rig) {
     limit(sb, "limited").await;
     node(sb, "limited").await;
     let files = [("a", &*manifest("limited", "web")), ("b", &manifest("later", "late"))];
@@ -140,7 +111,7 @@ async fn admission_defaults_cause_no_loop(sb: &Sandbox) {
     consistently("one create and no further write", Duration::from_secs(2), once).await;
 }
 
-async fn only_its_own_mirrors_are_touched(sb: &Sandbox) {
+async fn only_its_own_mirrors_are_touched(Rig { sb, .. }: &Rig) {
     let api = sb.api();
     api.create_namespace("mixed").await;
     node(sb, "mixed").await;
@@ -172,23 +143,11 @@ async fn only_its_own_mirrors_are_touched(sb: &Sandbox) {
     }
 }
 
-async fn a_broken_edit_ends_the_pod_at_the_next_scan(sb: &Sandbox) {
+async fn a_broken_edit_ends_the_pod_at_the_next_scan(Rig { sb, .. }: &Rig) {
     node(sb, "broken").await;
     let dir = Directory::scanned(sb, "--node=broken", &[("a.yaml", &manifest("default", "web"))], "1s").await;
     expect(sb, "broken", 0, &[]).await;
     dir.write("a.yaml", manifest("default", "web") + "    env: [{name: A, value: 1}]\n");
     eventually_eq("the mirror to be deleted", ["create", "delete"], async || done_to(sb, "web-broken")).await;
     expect(sb, "broken", 1, &[("broken", "spec.containers[0].env[0].value must be a string")]).await;
-}
-
-/// The restored index lacks a manifest that was added after the copy was taken.
-async fn a_restored_index_of_a_dead_publisher_deletes_nothing(sb: &Sandbox, own: &Directory) {
-    let snapshot = sb.nats().snapshot().await;
-    own.write("new.yaml", manifest("fleet", "new"));
-    eventually_eq("the new mirror", NODES + 2, async || uids(sb).await.len()).await;
-    let before = uids(sb).await;
-    own.publisher.kill();
-    sb.nats().restore(&snapshot).await;
-    expect(sb, "fleet-0", 2, &[("cannot-tell", "has gone silent")]).await;
-    assert_eq!(uids(sb).await, before);
 }

@@ -1,6 +1,7 @@
 //! hash-checker, `manifests publish` and `manifests check`.
 
 mod audit;
+mod faults;
 mod manage;
 
 use std::{fs, path::PathBuf, time::Duration};
@@ -8,7 +9,16 @@ use std::{fs, path::PathBuf, time::Duration};
 use kubebus_sandbox::{Sandbox, Service, consistently, eventually};
 use serde_json::{Value, json};
 
+use crate::harness::Suite;
+
 const MIRROR: &str = "/metadata/annotations/kubernetes.io~1config.mirror";
+
+pub fn register(suite: &mut Suite) {
+    faults::register(suite);
+    audit::register(suite);
+    manage::register(suite);
+    suite.test(two_publishers_of_one_directory_do_not_fight);
+}
 
 fn manifest(namespace: &str, name: &str) -> String {
     format!(
@@ -132,7 +142,6 @@ fn pod_writes(sb: &Sandbox, pods: impl Fn(&str) -> bool) -> Vec<(String, u64)> {
     ours.map(|entry| (text(entry, "/verb"), entry["responseStatus"]["code"].as_u64().unwrap())).collect()
 }
 
-#[tokio::test]
 async fn two_publishers_of_one_directory_do_not_fight() {
     let sb = crate::sandbox().start().await;
     let _writer = sb.start_services(["writer"]).await;

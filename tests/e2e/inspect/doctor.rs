@@ -1,11 +1,19 @@
 //! `kubebus doctor`.
 
 use kubebus_bus::{Bucket, Bus, Role};
-use kubebus_sandbox::{Port, Sandbox, eventually};
+use kubebus_sandbox::{Builder, Port, Sandbox, eventually};
 use kubebus_telemetry::Health;
 use serde_json::{Value, json};
 
-use super::{bus_options, items, json_of, operator, service, start};
+use super::{Rig, bus_options, items, json_of, operator, service, start};
+use crate::harness::Suite;
+
+pub fn register(suite: &mut Suite) {
+    suite.test(missing_rights_crds_and_webhooks_are_found_and_then_found_mended);
+    suite.test(a_nats_without_jetstream_is_found);
+    suite.test(a_small_single_nats_is_found_and_then_found_gone);
+    suite.test(a_lost_server_of_a_nats_cluster_is_found);
+}
 
 /// Waits for a report that has every one of `expected`, each the start of `LEVEL AREA: MESSAGE`.
 async fn reports(sandbox: &Sandbox, expected: &[&str]) {
@@ -23,7 +31,7 @@ async fn reports(sandbox: &Sandbox, expected: &[&str]) {
     .await;
 }
 
-pub async fn a_healthy_system_has_no_problem(sandbox: &Sandbox) {
+pub async fn a_healthy_system_has_no_problem(Rig { sandbox, .. }: &mut Rig) {
     let passed = [
         "ok rbac: lease-renewer",
         "ok rbac: pps-reconciler",
@@ -36,9 +44,10 @@ pub async fn a_healthy_system_has_no_problem(sandbox: &Sandbox) {
 }
 
 async fn grant(sandbox: &Sandbox, name: &str, user: &str, rules: Value) {
-    let (version, metadata) = ("rbac.authorization.k8s.io/v1", json!({"name": name}));
-    let (subjects, role) =
-        (json!([{"kind": "User", "name": user}]), json!({"kind": "ClusterRole", "name": name}));
+    let version = "rbac.authorization.k8s.io/v1";
+    let metadata = json!({"name": name});
+    let subjects = json!([{"kind": "User", "name": user}]);
+    let role = json!({"kind": "ClusterRole", "name": name});
     let objects = vec![
         json!({"apiVersion": version, "kind": "ClusterRole", "metadata": metadata, "rules": rules}),
         json!({"apiVersion": version, "kind": "ClusterRoleBinding", "metadata": metadata, "subjects": subjects, "roleRef": role}),
@@ -46,7 +55,6 @@ async fn grant(sandbox: &Sandbox, name: &str, user: &str, rules: Value) {
     sandbox.api().create_all(objects).await;
 }
 
-#[tokio::test(flavor = "multi_thread")]
 async fn missing_rights_crds_and_webhooks_are_found_and_then_found_mended() {
     let sandbox = &crate::sandbox().start().await;
     let everything = json!([{"apiGroups": ["*"], "resources": ["*"], "verbs": ["*"]}]);
@@ -72,8 +80,8 @@ async fn missing_rights_crds_and_webhooks_are_found_and_then_found_mended() {
     grant(sandbox, "watcher", "watcher", everything.clone()).await;
     grant(sandbox, "pps", "system:serviceaccount:kubebus:kubebus-pps-reconciler", everything).await;
     sandbox.kubebus(["crds", "--install"]).output().await.success();
-    let (nobody, webhooks) =
-        (Port::reserve(), include_str!("../../../services/pps-reconciler/webhooks.yaml"));
+    let nobody = Port::reserve();
+    let webhooks = include_str!("../../../services/pps-reconciler/webhooks.yaml");
     for mut configuration in serde_saphyr::from_multiple::<Value>(webhooks).unwrap() {
         configuration["webhooks"][0]["clientConfig"] = json!({"url": format!("https://{nobody}/")});
         sandbox.api().apply(configuration).await;
@@ -92,11 +100,15 @@ async fn missing_rights_crds_and_webhooks_are_found_and_then_found_mended() {
         .await;
 }
 
-#[tokio::test(flavor = "multi_thread")]
-async fn what_is_wrong_with_nats_is_found() {
-    let nats = || crate::sandbox().without_control_plane();
-    reports(&nats().without_jetstream().start().await, &["problem nats: NATS has no JetStream"]).await;
+fn nats() -> Builder {
+    crate::sandbox().without_control_plane()
+}
 
+async fn a_nats_without_jetstream_is_found() {
+    reports(&nats().without_jetstream().start().await, &["problem nats: NATS has no JetStream"]).await;
+}
+
+async fn a_small_single_nats_is_found_and_then_found_gone() {
     let single = nats().nats_config("max_payload: 1MB").start().await;
     let found = [
         "warning nats: max_payload is 1.0 MiB",
@@ -106,7 +118,9 @@ async fn what_is_wrong_with_nats_is_found() {
     reports(&single, &found).await;
     single.nats().kill();
     reports(&single, &["problem nats: cannot reach"]).await;
+}
 
+async fn a_lost_server_of_a_nats_cluster_is_found() {
     let cluster = nats().nats_nodes(3).start().await;
     let bus = Bus::connect(&bus_options(&cluster), "writer", Role::Core, &Health::default()).await.unwrap();
     eventually("a bucket", async || Bucket::of_cluster(&bus).ensure().await).await;

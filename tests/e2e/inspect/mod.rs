@@ -7,12 +7,34 @@ mod why;
 
 use clap::Parser;
 use kubebus_bus::Bus;
-use kubebus_runtime::{Process, Writer};
+use kubebus_runtime::{Intent, Process, Target, Verb, Writer};
 use kubebus_sandbox::{Launch, Sandbox, Service};
 use serde_json::{Value, json};
 
+use crate::harness::{Group, Suite};
+
 /// Text that would clear the screen, colour what follows, and forge a line.
 const HOSTILE: &str = "\x1b[2J\u{9b}31m\nforged";
+
+pub fn register(suite: &mut Suite) {
+    suite.group(
+        Group::new(Rig::start, |rig| &rig.sandbox)
+            .shared(why::a_clusters_ready_replicas_are_explained_by_its_machine_deployment)
+            .shared(why::a_record_is_explained_by_its_pod_and_that_by_an_earlier_write)
+            .shared(why::writes_and_refusals_have_their_fields)
+            .shared(why::no_value_of_a_secret_is_recorded)
+            .shared(tail::changes_come_with_their_fields)
+            .shared(tail::a_closed_pipe_ends_it_quietly)
+            .shared(tail::what_cannot_be_followed_is_an_error)
+            .exclusive(status::services_feeds_and_traffic_are_listed)
+            .exclusive(why::a_feed_spares_the_api_server_a_get)
+            .exclusive(doctor::a_healthy_system_has_no_problem)
+            .exclusive(why::no_watcher_is_needed)
+            .exclusive(status::deaths_and_stalls_show_with_nobody_left_to_report_them),
+    );
+    doctor::register(suite);
+    suite.test(completions_know_the_commands_and_their_flags);
+}
 
 fn operator(sandbox: &Sandbox, line: &str) -> Launch {
     sandbox.kubebus(line.split(' ')).without_env("KUBECONFIG")
@@ -57,48 +79,46 @@ fn assert_inert(output: &str) {
     assert!(!output.contains(|c: char| c.is_control() && c != '\n'), "{output:?}");
 }
 
+fn patch(object: &Value, body: Value) -> Intent {
+    let [uid, version] = ["uid", "resourceVersion"].map(|name| object["metadata"][name].as_str().unwrap());
+    Intent::new(Verb::Patch, Target::of(object), body).against(uid, version)
+}
+
 fn config_map(namespace: &str, name: &str, data: Value) -> Value {
     json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"namespace": namespace, "name": name}, "data": data})
 }
 
-#[tokio::test(flavor = "multi_thread")]
-async fn an_operator_sees_into_a_running_system() {
-    let sandbox = &crate::sandbox().audit_log().start().await;
-    sandbox.kubebus(["crds", "--install"]).output().await.success();
-    let [watcher, _writer, renewer, _workers @ ..] = start(
-        sandbox,
-        [
+/// A running system with one simulated node.
+struct Rig {
+    watcher: Service,
+    renewer: Service,
+    _others: [Service; 4],
+    sandbox: Sandbox,
+}
+
+impl Rig {
+    async fn start() -> Self {
+        let sandbox = crate::sandbox().audit_log().start().await;
+        sandbox.kubebus(["crds", "--install"]).output().await.success();
+        let lines = [
             "watcher",
-            "writer --allow-worker tester --allow-kinds *,Secret",
             "lease-renewer",
+            "writer --allow-worker tester,clumsy --allow-kinds *,Secret",
             "pod-simulator",
             "pps-reconciler",
             "cluster-aggregator",
-        ],
-    )
-    .await;
-    sandbox.api().create_nodes("node", 1).await;
-    let tester = &Writer::new(Bus::connect_once(&bus_options(sandbox), "tester").await.unwrap(), "1.2.3");
-    tokio::join!(
-        why::a_clusters_ready_replicas_are_explained_by_its_machine_deployment(sandbox),
-        why::a_record_is_explained_by_its_pod_and_that_by_an_earlier_write(sandbox),
-        why::writes_and_refusals_have_their_fields(sandbox, tester),
-        why::no_value_of_a_secret_is_recorded(sandbox, tester),
-        tail::changes_come_with_their_fields(sandbox),
-        tail::a_closed_pipe_ends_it_quietly(sandbox),
-        tail::what_cannot_be_followed_is_an_error(sandbox),
-    );
-    why::a_feed_spares_the_api_server_a_get(sandbox);
-    status::services_feeds_and_traffic_are_listed(sandbox).await;
-    doctor::a_healthy_system_has_no_problem(sandbox).await;
-    watcher.kill();
-    tokio::join!(
-        status::deaths_and_stalls_show_with_nobody_left_to_report_them(sandbox, &renewer),
-        why::no_watcher_is_needed(sandbox),
-    );
+        ];
+        let [watcher, renewer, others @ ..] = start(&sandbox, lines).await;
+        sandbox.api().create_nodes("node", 1).await;
+        Self { watcher, renewer, _others: others, sandbox }
+    }
 }
 
-#[tokio::test]
+/// A client of the writer, under the name of a worker.
+async fn client(sandbox: &Sandbox, worker: &str) -> Writer {
+    Writer::new(Bus::connect_once(&bus_options(sandbox), worker).await.unwrap(), "1.2.3")
+}
+
 async fn completions_know_the_commands_and_their_flags() {
     let sandbox = crate::sandbox().without_control_plane().start().await;
     let script = sandbox.write_file("kubebus.bash", &text(&sandbox, "completions bash").await);

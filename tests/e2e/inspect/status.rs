@@ -1,19 +1,27 @@
 //! `kubebus status`.
 
-use kubebus_sandbox::{Sandbox, Service, eventually, eventually_eq};
+use kubebus_sandbox::{eventually, eventually_eq};
 use serde_json::{Value, json};
 
-use super::{failure, items, json_of, operator, text};
+use super::{Rig, client, config_map, failure, items, json_of, operator, patch, text};
 
 fn find<'a>(status: &'a Value, list: &str, key: &str, value: &str) -> &'a Value {
     items(&status[list]).find(|item| item[key] == value).unwrap_or(&Value::Null)
 }
 
-pub async fn services_feeds_and_traffic_are_listed(sandbox: &Sandbox) {
+pub async fn services_feeds_and_traffic_are_listed(Rig { sandbox, .. }: &mut Rig) {
+    let clumsy = client(sandbox, "clumsy").await;
+    let stale = sandbox.api().create(config_map("default", "fumbled", json!({}))).await;
+    let current =
+        sandbox.api().patch("v1", "ConfigMap", "default/fumbled", json!({"data": {"k": "v"}})).await;
+    for (read, key) in [(&stale, "k"), (&current, "no spaces"), (&current, "nor here")] {
+        clumsy.send(patch(read, json!({"data": {key: "x"}}))).await.unwrap_err();
+    }
+
     let _leader = sandbox.kubebus(["leader-pool"]).spawn();
     let _shadow = sandbox.kubebus(["pod-simulator", "--shadow"]).spawn();
     let _candidate = sandbox.kubebus(["lead", "backup"]).spawn();
-    text(sandbox, "pause tester --reason maintenance").await;
+    text(sandbox, "pause clumsy --reason maintenance").await;
     let expected = json!({
         "renewer": ["active", 64, true],
         "refusals": {"conflict": 1, "invalid": 2},
@@ -25,21 +33,22 @@ pub async fn services_feeds_and_traffic_are_listed(sandbox: &Sandbox) {
     eventually_eq("the status", expected, async || {
         let status = json_of(sandbox, "status").await;
         let renewer = find(&status, "services", "name", "lease-renewer");
-        let (nodes, pool) = (find(&status, "feeds", "id", "Node"), find(&status, "pools", "pool", "backup"));
+        let nodes = find(&status, "feeds", "id", "Node");
+let pool = find(&status, "pools", "pool", "backup");
         let counted =
             ["writes", "heartbeats"].iter().all(|what| renewer["last_minute"][what].as_u64() > Some(0));
         json!({
             "renewer": [renewer["replicas"][0]["state"], renewer["shards"], counted],
-            "refusals": find(&status, "services", "name", "tester")["last_minute"]["refusals"],
+            "refusals": find(&status, "services", "name", "clumsy")["last_minute"]["refusals"],
             "nodes": [nodes["state"], nodes["objects"], nodes["readers"]],
             "led": pool["leader"].is_string() && pool["leader"] == pool["candidates"][0],
             "shadows": items(&find(&status, "services", "name", "pod-simulator")["replicas"]).filter(|replica| replica["state"] == "shadow").count(),
-            "hold": status["guards"]["holds"]["tester"]["reason"],
+            "hold": status["guards"]["holds"]["clumsy"]["reason"],
         })
     })
     .await;
     let shown = text(sandbox, "status").await;
-    for part in ["64/64", "1 conflict, 2 invalid", "\nNode ", "\nbackup ", "tester is paused"] {
+    for part in ["64/64", "1 conflict, 2 invalid", "\nNode ", "\nbackup ", "clumsy is paused"] {
         assert!(shown.contains(part), "{part} is not in {shown}");
     }
     assert!(
@@ -49,8 +58,10 @@ pub async fn services_feeds_and_traffic_are_listed(sandbox: &Sandbox) {
     );
 }
 
-/// The watcher has just been killed.
-pub async fn deaths_and_stalls_show_with_nobody_left_to_report_them(sandbox: &Sandbox, renewer: &Service) {
+pub async fn deaths_and_stalls_show_with_nobody_left_to_report_them(
+    Rig { sandbox, watcher, renewer, .. }: &mut Rig,
+) {
+    watcher.kill();
     let watch = operator(sandbox, "status --watch -o json").spawn();
     watch.logged("lease-renewer").await;
     renewer.kill();

@@ -1,11 +1,11 @@
 //! `kubebus tail`.
 
-use kubebus_sandbox::{Sandbox, eventually};
+use kubebus_sandbox::eventually;
 use serde_json::{Value, json};
 
-use super::{HOSTILE, assert_inert, config_map, failure, items, operator};
+use super::{HOSTILE, Rig, assert_inert, config_map, failure, items, operator};
 
-pub async fn changes_come_with_their_fields(sandbox: &Sandbox) {
+pub async fn changes_come_with_their_fields(Rig { sandbox, .. }: &Rig) {
     let api = sandbox.api();
     api.create_namespace("tailed").await;
     api.create(config_map("tailed", "old", json!({"k": "1", "same": "x"}))).await;
@@ -34,7 +34,7 @@ pub async fn changes_come_with_their_fields(sandbox: &Sandbox) {
     assert!(!named.log().contains("tailed/old"));
 }
 
-pub async fn a_closed_pipe_ends_it_quietly(sandbox: &Sandbox) {
+pub async fn a_closed_pipe_ends_it_quietly(Rig { sandbox, .. }: &Rig) {
     sandbox.api().create_namespace("piped").await;
     let script = r#"set -o pipefail; "$0" tail ns/piped | head -n 1"#;
     let pipeline = sandbox.command("bash", ["-c", script, env!("CARGO_BIN_EXE_kubebus")]).spawn();
@@ -51,7 +51,7 @@ pub async fn a_closed_pipe_ends_it_quietly(sandbox: &Sandbox) {
     assert!(status.success() && log.ends_with("changed Namespace piped\n"), "{status}: {log}");
 }
 
-pub async fn what_cannot_be_followed_is_an_error(sandbox: &Sandbox) {
+pub async fn what_cannot_be_followed_is_an_error(Rig { sandbox, .. }: &Rig) {
     assert!(failure(sandbox, "tail gizmos").await.contains(r#"no kind "gizmos""#));
     assert!(failure(sandbox, "tail secrets").await.contains("add it to --allow-kinds"));
 }

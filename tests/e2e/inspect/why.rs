@@ -1,10 +1,12 @@
 //! `kubebus why`, and the audit records behind it.
 
-use kubebus_runtime::{Code, Intent, Target, Verb, Writer};
-use kubebus_sandbox::{Sandbox, eventually, eventually_eq};
+use kubebus_runtime::{Code, Intent, Target};
+use kubebus_sandbox::{Api, Sandbox, eventually, eventually_eq};
 use serde_json::{Value, json};
 
-use super::{HOSTILE, assert_inert, config_map, failure, items, json_of, text};
+use super::{HOSTILE, Rig, assert_inert, client, config_map, failure, items, json_of, patch, text};
+
+const VERSION: &str = "cluster.x-k8s.io/v1beta2";
 
 /// Waits until `why` gives `count` writes, and gives them, newest first.
 async fn writes(sandbox: &Sandbox, object: &str, count: usize) -> Value {
@@ -23,25 +25,31 @@ fn field(write: &Value, path: &str) -> Value {
         .unwrap_or_else(|| panic!("no {path} in {write:#}"))
 }
 
-fn patch(object: &Value, body: Value) -> Intent {
-    let [uid, version] = ["uid", "resourceVersion"].map(|name| object["metadata"][name].as_str().unwrap());
-    Intent::new(Verb::Patch, Target::of(object), body).against(uid, version)
+/// Makes a Cluster with one MachineDeployment.
+async fn cluster(api: &Api, name: &str, deployment: &str) {
+    let metadata = json!({"name": deployment, "labels": {"cluster.x-k8s.io/cluster-name": name}});
+    api.create(json!({"apiVersion": VERSION, "kind": "MachineDeployment", "metadata": metadata, "spec": {"replicas": 3}})).await;
+    api.create(json!({"apiVersion": VERSION, "kind": "Cluster", "metadata": {"name": name}, "spec": {}}))
+        .await;
 }
 
-pub async fn a_clusters_ready_replicas_are_explained_by_its_machine_deployment(sandbox: &Sandbox) {
-    const VERSION: &str = "cluster.x-k8s.io/v1beta2";
+/// Changes a MachineDeployment's ready replicas, and gives it once its Cluster has followed.
+async fn report_ready(api: &Api, cluster: &str, deployment: &str, ready: u32) -> Value {
+    let status = json!({"status": {"readyReplicas": ready}});
+    let changed =
+        api.patch_status(VERSION, "MachineDeployment", &format!("default/{deployment}"), status).await;
+    let key = format!("default/{cluster}");
+    let shown = async || api.field(VERSION, "Cluster", &key, "/status/workers/readyReplicas").await;
+    eventually_eq("the Cluster to follow", ready, shown).await;
+    changed
+}
+
+pub async fn a_clusters_ready_replicas_are_explained_by_its_machine_deployment(Rig { sandbox, .. }: &Rig) {
     let api = sandbox.api();
-    let metadata = json!({"name": "workers", "labels": {"cluster.x-k8s.io/cluster-name": "prod"}});
-    api.create(json!({"apiVersion": VERSION, "kind": "MachineDeployment", "metadata": metadata, "spec": {"replicas": 3}})).await;
-    api.create(json!({"apiVersion": VERSION, "kind": "Cluster", "metadata": {"name": "prod"}, "spec": {}}))
-        .await;
+    cluster(api, "prod", "workers").await;
     let mut changed = Value::Null;
     for (count, ready) in (1..).zip([3, 1]) {
-        let status = json!({"status": {"readyReplicas": ready}});
-        changed = api.patch_status(VERSION, "MachineDeployment", "default/workers", status).await;
-        let shown =
-            async || api.field(VERSION, "Cluster", "default/prod", "/status/workers/readyReplicas").await;
-        eventually_eq("the Cluster to follow", ready, shown).await;
+        changed = report_ready(api, "prod", "workers", ready).await;
         writes(sandbox, "cluster/prod --field workers.readyReplicas", count).await;
     }
 
@@ -51,17 +59,19 @@ pub async fn a_clusters_ready_replicas_are_explained_by_its_machine_deployment(s
     assert_eq!(write["cause"]["object"], json!(Target::of(&changed)));
     assert_eq!(write["cause"]["resource_version"], changed["metadata"]["resourceVersion"]);
     assert_eq!(write["caused_by"], json!([]));
-    let (shown, trace) = (text(sandbox, "why Cluster/prod").await, write["trace_id"].as_str().unwrap());
+    let shown = text(sandbox, "why Cluster/prod").await;
+    let trace = write["trace_id"].as_str().unwrap();
     assert_eq!(trace.len(), 32);
     for part in ["status.workers.readyReplicas: 3 -> 1", "MachineDeployment default/workers changed", trace] {
         assert!(shown.contains(part), "{part} is not in {shown}");
     }
 }
 
-pub async fn a_record_is_explained_by_its_pod_and_that_by_an_earlier_write(sandbox: &Sandbox) {
+pub async fn a_record_is_explained_by_its_pod_and_that_by_an_earlier_write(Rig { sandbox, .. }: &Rig) {
     let api = sandbox.api();
     api.create_namespace("shop").await;
-    let (labels, containers) = (json!({"app": "db"}), json!([{"name": "main", "image": "none"}]));
+    let labels = json!({"app": "db"});
+    let containers = json!([{"name": "main", "image": "none"}]);
     let pin = json!({
         "kruise.io/auto-generate-persistent-pod-state": "true",
         "kruise.io/required-persistent-topology": "kubernetes.io/hostname",
@@ -98,7 +108,8 @@ pub async fn a_record_is_explained_by_its_pod_and_that_by_an_earlier_write(sandb
 }
 
 /// No feed holds these ConfigMaps, so the earlier version comes from a get.
-pub async fn writes_and_refusals_have_their_fields(sandbox: &Sandbox, tester: &Writer) {
+pub async fn writes_and_refusals_have_their_fields(Rig { sandbox, .. }: &Rig) {
+    let tester = client(sandbox, "tester").await;
     let api = sandbox.api();
     api.create_namespace("edits").await;
     tester.send(Intent::create(config_map("edits", "settings", json!({"mode": "a"})))).await.unwrap();
@@ -132,7 +143,8 @@ pub async fn writes_and_refusals_have_their_fields(sandbox: &Sandbox, tester: &W
     assert!(failure(sandbox, "why cm/edits/settings").await.contains("is not KIND/NAME"));
 }
 
-pub async fn no_value_of_a_secret_is_recorded(sandbox: &Sandbox, tester: &Writer) {
+pub async fn no_value_of_a_secret_is_recorded(Rig { sandbox, .. }: &Rig) {
+    let tester = client(sandbox, "tester").await;
     // Both are valid base64, so they stand in the object as they are.
     let (old, new) = ("hunterAA", "hunterBB");
     let metadata = json!({"namespace": "default", "name": "login", "annotations": {"copy": old}});
@@ -150,7 +162,12 @@ pub async fn no_value_of_a_secret_is_recorded(sandbox: &Sandbox, tester: &Writer
     assert!(!all.to_string().contains("hunter"), "{all:#}");
 }
 
-pub fn a_feed_spares_the_api_server_a_get(sandbox: &Sandbox) {
+pub async fn a_feed_spares_the_api_server_a_get(Rig { sandbox, .. }: &mut Rig) {
+    cluster(sandbox.api(), "spared", "spared").await;
+    for (count, ready) in (1..).zip([3, 1]) {
+        report_ready(sandbox.api(), "spared", "spared", ready).await;
+        writes(sandbox, "cluster/spared --field workers.readyReplicas", count).await;
+    }
     let log = sandbox.control_plane().audit_log();
     let calls = |verb: &str, resource: &str| {
         let ours = log
@@ -162,7 +179,12 @@ pub fn a_feed_spares_the_api_server_a_get(sandbox: &Sandbox) {
     assert!(calls("get", "clusters") < calls("patch", "clusters"));
 }
 
-pub async fn no_watcher_is_needed(sandbox: &Sandbox) {
-    writes(sandbox, "configmaps/settings", 5).await;
-    assert!(failure(sandbox, "why cm/settings").await.contains("no watcher is running"));
+pub async fn no_watcher_is_needed(Rig { sandbox, watcher, .. }: &mut Rig) {
+    let create = Intent::create(config_map("default", "unwatched", json!({})));
+    client(sandbox, "tester").await.send(create).await.unwrap();
+    watcher.kill();
+    writes(sandbox, "configmaps/unwatched", 1).await;
+    assert!(failure(sandbox, "why cm/unwatched").await.contains("no watcher is running"));
+    watcher.restart();
+    watcher.ready().await;
 }

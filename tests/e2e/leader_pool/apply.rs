@@ -42,7 +42,7 @@ async fn has(sb: &Sandbox, name: &str, data: Value) {
     eventually_eq(&format!("the data of {name}"), data, async || config_map(sb, name, "/data").await).await;
 }
 
-pub async fn a_new_version_leads_at_once_and_the_old_one_is_retired_later(sb: &Sandbox) {
+pub async fn a_new_version_leads_at_once_and_the_old_one_is_retired_later(Rig { sb, .. }: &Rig) {
     let dir = folder(sb, "upgrade");
     std::fs::write(dir.join("config.yaml"), WORKER_CONFIG).unwrap();
     let candidate = |version| applying(sb, &["worker-config", "--version", version, NEVER], &dir).spawn();
@@ -92,8 +92,9 @@ pub async fn a_new_version_leads_at_once_and_the_old_one_is_retired_later(sb: &S
     .await;
 }
 
-pub async fn edits_are_followed_drift_is_repaired_and_trouble_prunes_nothing(sb: &Sandbox) {
-    let (dir, api) = (folder(sb, "edits"), sb.api());
+pub async fn edits_are_followed_drift_is_repaired_and_trouble_prunes_nothing(Rig { sb, .. }: &Rig) {
+    let dir = folder(sb, "edits");
+    let api = sb.api();
     write_config_map(&dir, "a.json", "edits-a", json!({"x": "1", "y": "1"}));
     write_config_map(&dir, "b.json", "edits-b", json!({"x": "1"}));
     // The API server rewrites this quantity as 500m.
@@ -149,8 +150,9 @@ pub async fn edits_are_followed_drift_is_repaired_and_trouble_prunes_nothing(sb:
     .await;
 }
 
-pub async fn a_leader_that_was_cut_off_makes_a_full_pass_in_its_next_term(sb: &Sandbox) {
-    let (dir, proxy) = (folder(sb, "cut"), sb.nats().proxy().await);
+pub async fn a_leader_that_was_cut_off_makes_a_full_pass_in_its_next_term(Rig { sb, .. }: &Rig) {
+    let dir = folder(sb, "cut");
+    let proxy = sb.nats().proxy().await;
     write_config_map(&dir, "a.json", "cut-a", json!({"x": "1"}));
     write_config_map(&dir, "b.json", "cut-b", json!({"x": "1"}));
     let only = applying(sb, &["cut", SHORT], &dir).nats_url(proxy.nats_url()).spawn();
@@ -169,12 +171,16 @@ pub async fn a_leader_that_was_cut_off_makes_a_full_pass_in_its_next_term(sb: &S
     .await;
 }
 
+pub async fn a_paused_leader_cannot_overwrite_its_successor(Rig { sb, .. }: &Rig) {
+    a_paused_leader_is_fenced(sb, "paused", async {}).await;
+}
+
+pub async fn a_paused_leader_cannot_overwrite_its_successor_after_a_wipe(Rig { sb, .. }: &mut Rig) {
+    a_paused_leader_is_fenced(sb, "wiped", sb.nats().wipe()).await;
+}
+
 /// `meanwhile` happens while the old leader is paused, before its successor stands.
-pub async fn a_paused_leader_cannot_overwrite_its_successor(
-    sb: &Sandbox,
-    pool: &str,
-    meanwhile: impl Future,
-) {
+async fn a_paused_leader_is_fenced(sb: &Sandbox, pool: &str, meanwhile: impl Future) {
     let [old_dir, new_dir] = ["old", "new"].map(|name| {
         let dir = folder(sb, &format!("{pool}-{name}"));
         write_config_map(&dir, "a.json", pool, json!({"by": "both"}));

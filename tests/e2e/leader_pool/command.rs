@@ -23,7 +23,7 @@ fn is_alive(pid: &str) -> bool {
     std::fs::read_to_string(format!("/proc/{pid}/stat")).is_ok_and(|stat| !stat.contains(") Z "))
 }
 
-pub async fn signals_and_the_exit_status_are_passed_on(sb: &Sandbox) {
+pub async fn signals_and_the_exit_status_are_passed_on(Rig { sb, .. }: &Rig) {
     let script = "trap 'echo got HUP' HUP; trap 'echo got INT' INT; trap 'exit 7' TERM; \
                   echo \"env $KUBEBUS_POOL $KUBEBUS_POOL_VERSION $KUBEBUS_TERM $KUBEBUS_CANDIDATE\"; \
                   while :; do sleep 1; done";
@@ -50,7 +50,7 @@ pub async fn signals_and_the_exit_status_are_passed_on(sb: &Sandbox) {
     assert_eq!(lease(sb, "kubebus-signals-2.5", "/spec/leaseTransitions").await, 1);
 }
 
-pub async fn the_process_group_dies_with_a_killed_or_paused_lead(sb: &Sandbox) {
+pub async fn the_process_group_dies_with_a_killed_or_paused_lead(Rig { sb, .. }: &Rig) {
     let killed = shell(sb, &["group", SHORT], STUBBORN);
     let orphan = child_of(&killed).await;
     let paused = shell(sb, &["group", SHORT], STUBBORN);
@@ -69,7 +69,7 @@ pub async fn the_process_group_dies_with_a_killed_or_paused_lead(sb: &Sandbox) {
     assert!(leads(&paused, 1).await.0 > term);
 }
 
-pub async fn a_real_scheduler_shares_the_lease_in_both_directions(sb: &Sandbox) {
+pub async fn a_real_scheduler_shares_the_lease_in_both_directions(Rig { sb, .. }: &Rig) {
     const ACQUIRED: &str = "uccessfully acquired lease";
     let scheduler = || {
         let timings = ["lease-duration=6s", "renew-deadline=5s", "retry-period=500ms"];
@@ -109,7 +109,7 @@ pub async fn a_real_scheduler_shares_the_lease_in_both_directions(sb: &Sandbox) 
     assert_eq!(lease(sb, "kube-scheduler", "/spec/leaseTransitions").await, 4);
 }
 
-pub async fn bad_input_is_refused_and_leaves_nothing_held(sb: &Sandbox) {
+pub async fn bad_input_is_refused_and_leaves_nothing_held(Rig { sb, .. }: &Rig) {
     let refused: [(&[&str], &str); 8] = [
         (&["Bad_Name"], "invalid pool name \"Bad_Name\""),
         (&["bad", "--version=latest"], "invalid version \"latest\""),
@@ -145,7 +145,7 @@ pub async fn bad_input_is_refused_and_leaves_nothing_held(sb: &Sandbox) {
     leads(&early, 0).await;
 }
 
-pub async fn a_release_never_blanks_another_holder(sb: &Sandbox) {
+pub async fn a_release_never_blanks_another_holder(Rig { sb, .. }: &Rig) {
     let superseded =
         shell(sb, &["taken", NEVER], "trap 'echo asked to stop; exit' TERM; echo trapped; sleep 600 & wait");
     superseded.logged("trapped").await;
@@ -159,8 +159,9 @@ pub async fn a_release_never_blanks_another_holder(sb: &Sandbox) {
     .await;
 }
 
-pub async fn the_runtime_s_candidate_leads_loses_a_deleted_lease_and_resigns(sb: &Sandbox) {
-    let (bus, pool) = (connect(sb, "outsider").await, Pool::new("api").unwrap());
+pub async fn the_runtime_s_candidate_leads_loses_a_deleted_lease_and_resigns(Rig { sb, .. }: &Rig) {
+    let bus = connect(sb, "outsider").await;
+    let pool = Pool::new("api").unwrap();
     let mut candidate = Candidate::stand(&bus, pool, Duration::from_secs(5), &Health::default()).unwrap();
     let first = tokio::time::timeout(PATIENCE, candidate.lead()).await.unwrap();
     assert_eq!(holder(sb, "kubebus-api").await, first.id());

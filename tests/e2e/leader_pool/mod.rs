@@ -13,6 +13,8 @@ use kubebus_runtime::{Process, bus::Bus};
 use kubebus_sandbox::{Launch, Sandbox, Service, eventually};
 use serde_json::{Value, json};
 
+use crate::harness::{Group, Suite};
+
 const LEASES: &str = "coordination.k8s.io/v1";
 /// Longer than any wait here, so a handover that waited for expiry fails the test.
 const NEVER: &str = "--timeout=5m";
@@ -20,6 +22,33 @@ const NEVER: &str = "--timeout=5m";
 const SHORT: &str = "--timeout=5s";
 /// For what must not happen.
 const A_WHILE: Duration = Duration::from_secs(3);
+
+pub fn register(suite: &mut Suite) {
+    suite.group(
+        Group::new(Rig::for_applying, |rig| &rig.sb)
+            .shared(apply::a_new_version_leads_at_once_and_the_old_one_is_retired_later)
+            .shared(apply::edits_are_followed_drift_is_repaired_and_trouble_prunes_nothing)
+            .shared(apply::a_leader_that_was_cut_off_makes_a_full_pass_in_its_next_term)
+            .shared(apply::a_paused_leader_cannot_overwrite_its_successor)
+            .exclusive(apply::a_paused_leader_cannot_overwrite_its_successor_after_a_wipe),
+    );
+    suite.group(
+        Group::new(Rig::with_defaults, |rig| &rig.sb)
+            .shared(command::signals_and_the_exit_status_are_passed_on)
+            .shared(command::the_process_group_dies_with_a_killed_or_paused_lead)
+            .shared(command::a_real_scheduler_shares_the_lease_in_both_directions)
+            .shared(command::bad_input_is_refused_and_leaves_nothing_held)
+            .shared(command::a_release_never_blanks_another_holder)
+            .shared(command::the_runtime_s_candidate_leads_loses_a_deleted_lease_and_resigns),
+    );
+    suite.group(
+        Group::new(async || crate::sandbox().start().await, |sb| sb)
+            .shared(faults::one_stalled_renewal_is_retried_in_time)
+            .shared(faults::a_leader_outlasts_the_loss_of_every_tail_of_the_bucket)
+            .shared(faults::a_shutdown_during_a_renewal_hands_over_at_once)
+            .shared(faults::another_replica_renews_for_a_killed_one_even_without_a_feed),
+    );
+}
 
 /// `kubebus lead`, without Kubernetes credentials.
 fn lead(sb: &Sandbox, args: &[&str]) -> Launch {
@@ -74,47 +103,23 @@ async fn connect(sb: &Sandbox, identity: &str) -> Bus {
     Bus::connect_once(&options, identity).await.unwrap()
 }
 
-/// The watcher, a writer that lets every pool apply, and leader-pool.
-async fn services(sb: &Sandbox) -> [Service; 3] {
-    let writer = sb.kubebus(["writer", "--allow-worker=pool-*"]).start().await;
-    let [watcher, leader_pool] = sb.start_services(["watcher", "leader-pool"]).await;
-    [watcher, writer, leader_pool]
+struct Rig {
+    _services: Vec<Service>,
+    sb: Sandbox,
 }
 
-#[tokio::test]
-async fn leaders_apply_their_version_s_objects() {
-    let sb = crate::sandbox().start().await;
-    let (_services, _second) = (services(&sb).await, sb.start_services(["leader-pool"]).await);
-    tokio::join!(
-        apply::a_new_version_leads_at_once_and_the_old_one_is_retired_later(&sb),
-        apply::edits_are_followed_drift_is_repaired_and_trouble_prunes_nothing(&sb),
-        apply::a_leader_that_was_cut_off_makes_a_full_pass_in_its_next_term(&sb),
-        apply::a_paused_leader_cannot_overwrite_its_successor(&sb, "paused", async {}),
-    );
-    apply::a_paused_leader_cannot_overwrite_its_successor(&sb, "wiped", sb.nats().wipe()).await;
-}
+impl Rig {
+    /// The watcher, a writer that lets every pool apply, and two replicas of leader-pool.
+    async fn for_applying() -> Self {
+        let sb = crate::sandbox().start().await;
+        let mut services = vec![sb.kubebus(["writer", "--allow-worker=pool-*"]).start().await];
+        services.extend(sb.start_services(["watcher", "leader-pool", "leader-pool"]).await);
+        Self { _services: services, sb }
+    }
 
-#[tokio::test]
-async fn a_command_runs_only_while_leading_with_no_flag_on_any_service() {
-    let sb = crate::sandbox().start().await;
-    let _up = sb.kubebus(["up", "--only=leader-pool"]).start().await;
-    tokio::join!(
-        command::signals_and_the_exit_status_are_passed_on(&sb),
-        command::the_process_group_dies_with_a_killed_or_paused_lead(&sb),
-        command::a_real_scheduler_shares_the_lease_in_both_directions(&sb),
-        command::bad_input_is_refused_and_leaves_nothing_held(&sb),
-        command::a_release_never_blanks_another_holder(&sb),
-        command::the_runtime_s_candidate_leads_loses_a_deleted_lease_and_resigns(&sb),
-    );
-}
-
-#[tokio::test]
-async fn faults_of_the_services_change_no_leader() {
-    let sb = crate::sandbox().start().await;
-    tokio::join!(
-        faults::one_stalled_renewal_is_retried_in_time(&sb),
-        faults::a_leader_outlasts_the_loss_of_every_tail_of_the_bucket(&sb),
-        faults::a_shutdown_during_a_renewal_hands_over_at_once(&sb),
-        faults::another_replica_renews_for_a_killed_one_even_without_a_feed(&sb),
-    );
+    /// `kubebus up`, with no flag on any service.
+    async fn with_defaults() -> Self {
+        let sb = crate::sandbox().start().await;
+        Self { _services: vec![sb.kubebus(["up", "--only=leader-pool"]).start().await], sb }
+    }
 }

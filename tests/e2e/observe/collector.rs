@@ -82,7 +82,8 @@ impl Received {
 
 impl Collector {
     pub async fn start() -> Self {
-        let (port, received) = (Port::reserve(), Arc::new(Mutex::new(Received::default())));
+        let port = Port::reserve();
+        let received = Arc::new(Mutex::new(Received::default()));
         let route = |take: fn(&mut Received, Bytes)| {
             let received = received.clone();
             post(move |body: Bytes| async move {

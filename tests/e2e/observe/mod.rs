@@ -5,12 +5,29 @@ mod promql;
 mod queries;
 mod traces;
 
-use kubebus_sandbox::{Port, Prometheus, Sandbox, Service, eventually, eventually_eq, tools};
+use kubebus_sandbox::{Port, Prometheus, Sandbox, Service, eventually_eq, tools};
 use serde_json::json;
 
 use self::collector::Collector;
+use crate::harness::{Group, Suite};
 
 const CLUSTER_API: &str = "cluster.x-k8s.io/v1beta2";
+
+pub fn register(suite: &mut Suite) {
+    suite.group(
+        Group::new(Rig::start, |rig| &rig.pipeline.sb)
+            .shared(queries::every_dashboard_query_returns_data)
+            .shared(queries::every_alert_rule_is_sound_and_has_a_runbook_entry)
+            .shared(queries::every_documented_metric_exists)
+            .shared(traces::every_service_exports_metrics)
+            .exclusive(traces::one_change_is_one_trace)
+            .exclusive(traces::merged_changes_are_links)
+            .exclusive(traces::heartbeats_are_sampled)
+            .exclusive(queries::a_stalled_feed_fires_its_alert)
+            .exclusive(traces::a_dead_collector_holds_up_nothing),
+    );
+    promql::register(suite);
+}
 
 struct Pipeline {
     services: Vec<(&'static str, Service)>,
@@ -21,8 +38,9 @@ struct Pipeline {
 
 impl Pipeline {
     async fn start() -> Self {
-        let (sb, collector, webhook) =
-            (crate::sandbox().start().await, Collector::start().await, Port::reserve());
+        let sb = crate::sandbox().start().await;
+        let collector = Collector::start().await;
+        let webhook = Port::reserve();
         sb.kubebus(["crds", "--install"]).output().await.success();
         let certificate = sb.certificate("webhook");
         let launches = [
@@ -86,24 +104,23 @@ impl Pipeline {
     }
 }
 
-#[tokio::test]
-async fn the_pipeline_can_be_traced_graphed_and_alerted_on() {
-    tools::prometheus().unwrap();
-    let pipeline = Pipeline::start().await;
-    let prometheus =
-        Prometheus::start(&pipeline.sb, pipeline.services.iter().map(|(_, service)| service)).await;
+/// A pipeline that Prometheus scrapes, and on which each service has worked and each guard has acted.
+struct Rig {
+    _candidate: Service,
+    prometheus: Prometheus,
+    pipeline: Pipeline,
+}
 
-    traces::one_change_is_one_trace(&pipeline).await;
-    traces::merged_changes_are_links(&pipeline).await;
-    let _candidate = queries::exercise_every_service(&pipeline).await;
-    queries::every_query_works(&prometheus).await;
-    traces::heartbeats_are_sampled(&pipeline).await;
-    let measured = async || pipeline.collector.received().measured.len() == pipeline.services.len();
-    eventually("every service to export metrics", measured).await;
-    traces::a_dead_collector_holds_up_nothing(&pipeline).await;
-    queries::a_stalled_feed_fires_its_alert(&pipeline, &prometheus).await;
-    assert!(
-        pipeline.service("cluster-aggregator").terminate().await.success(),
-        "with its export still stuck"
-    );
+impl Rig {
+    async fn start() -> Self {
+        tools::prometheus().unwrap();
+        let pipeline = Pipeline::start().await;
+        let prometheus =
+            Prometheus::start(&pipeline.sb, pipeline.services.iter().map(|(_, service)| service)).await;
+        eventually_eq("Ready nodes", 10, async || pipeline.sb.api().ready_nodes().await).await;
+        // The first may be found at a takeover, and then has no change to measure from.
+        pipeline.change(1).await;
+        pipeline.change(0).await;
+        Self { _candidate: queries::exercise_every_service(&pipeline).await, prometheus, pipeline }
+    }
 }

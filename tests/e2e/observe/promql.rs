@@ -2,7 +2,13 @@
 
 use std::collections::BTreeSet;
 
+use crate::harness::Suite;
+
 const OPERATORS: [&str; 9] = ["and", "or", "unless", "sum", "min", "max", "count", "by", "on"];
+
+pub fn register(suite: &mut Suite) {
+    suite.test(metrics_and_labels_are_told_from_functions_and_text);
+}
 
 #[derive(Debug, Default, PartialEq)]
 pub struct Names {
@@ -12,7 +18,8 @@ pub struct Names {
 
 pub fn names(query: &str) -> Names {
     let is_name = |c: char| c.is_ascii_alphanumeric() || c == '_';
-    let (mut names, mut in_labels) = (Names::default(), false);
+    let mut names = Names::default();
+    let mut in_labels = false;
     for code in query.split('"').step_by(2) {
         let mut rest = code;
         while let Some(first) = rest.chars().next() {
@@ -33,8 +40,7 @@ pub fn names(query: &str) -> Names {
     names
 }
 
-#[test]
-fn metrics_and_labels_are_told_from_functions_and_text() {
+async fn metrics_and_labels_are_told_from_functions_and_text() {
     let found = names(r#"sum by (a, by) (rate(x_total{b=~"no|{", c!=""}[5m])) / 0.5 and on (d) y > 1"#);
     let set = |names: &[&str]| names.iter().map(|name| name.to_string()).collect();
     assert_eq!(found, Names { metrics: set(&["x_total", "y"]), labels: set(&["a", "b", "by", "c", "d"]) });

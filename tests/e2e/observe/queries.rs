@@ -6,8 +6,8 @@ use std::path::Path;
 use kubebus_sandbox::{Prometheus, Service, eventually, eventually_eq};
 use serde_json::{Value, json};
 
-use super::{Pipeline, promql};
-use crate::extend::wire::Client;
+use super::{Pipeline, Rig, promql};
+use crate::extend::Client;
 
 fn items(list: &Value) -> impl Iterator<Item = &Value> {
     list.as_array().into_iter().flatten()
@@ -41,7 +41,8 @@ async fn rules(prometheus: &Prometheus) -> Vec<Value> {
 
 /// Makes each service do its work once, and each guard act. It gives a pool's candidate, which must stay.
 pub async fn exercise_every_service(pipeline: &Pipeline) -> Service {
-    let (sb, api) = (&pipeline.sb, pipeline.sb.api());
+    let sb = &pipeline.sb;
+    let api = pipeline.sb.api();
     let candidate = sb.kubebus(["lead", "example", "--timeout=15s"]).spawn();
     sb.kubebus(["pause", "my-other"]).output().await.success();
 
@@ -58,7 +59,8 @@ pub async fn exercise_every_service(pipeline: &Pipeline) -> Service {
     let review = json!({"request": {"uid": "1", "operation": "CREATE", "object": {"metadata": {}}}});
     https.post(format!("https://{}/mutate-pod", pipeline.webhook)).json(&review).send().await.unwrap();
 
-    let (client, key) = (Client::connect(sb, "my-test").await, "default/contested");
+    let client = Client::connect(sb, "my-test").await;
+    let key = "default/contested";
     api.create(json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "contested"}})).await;
     let absent = json!({"api_version": "v1", "kind": "ConfigMap", "namespace": "default", "name": "absent"});
     client.ask("write.my-test", "1", &json!({"intent": {"verb": "get", "target": absent}})).await;
@@ -80,7 +82,8 @@ pub async fn exercise_every_service(pipeline: &Pipeline) -> Service {
 
 /// Fails unless every metric of a query exists, and every label exists on one of them.
 async fn check_names(prometheus: &Prometheus, query: &str) -> Result<(), String> {
-    let (names, mut labels) = (promql::names(query), BTreeSet::new());
+    let names = promql::names(query);
+    let mut labels = BTreeSet::new();
     assert!(!names.metrics.is_empty(), "{query}");
     for metric in &names.metrics {
         let series = prometheus.api("series", &[("match[]", metric)]).await?;
@@ -90,7 +93,7 @@ async fn check_names(prometheus: &Prometheus, query: &str) -> Result<(), String>
     names.labels.difference(&labels).next().map_or(Ok(()), |label| Err(format!("there is no label {label}")))
 }
 
-pub async fn every_query_works(prometheus: &Prometheus) {
+pub async fn every_dashboard_query_returns_data(Rig { prometheus, .. }: &Rig) {
     let queries = dashboard_queries();
     assert!(queries.len() >= 40, "{queries:?}");
     for query in &queries {
@@ -100,19 +103,24 @@ pub async fn every_query_works(prometheus: &Prometheus) {
         })
         .await;
     }
+}
 
+pub async fn every_alert_rule_is_sound_and_has_a_runbook_entry(Rig { prometheus, .. }: &Rig) {
     let rules = rules(prometheus).await;
     assert!(rules.len() >= 10, "{rules:?}");
     let runbook = include_str!("../../../docs/runbook.md");
     assert_eq!(runbook.matches("\n## Kubebus").count(), rules.len());
     for rule in &rules {
-        let (name, query) = (rule["name"].as_str().unwrap(), rule["query"].as_str().unwrap());
+        let name = rule["name"].as_str().unwrap();
+        let query = rule["query"].as_str().unwrap();
         assert!(runbook.contains(&format!("\n## {name}\n")), "the runbook has no entry for {name}");
         eventually(name, async || check_names(prometheus, query).await.and(prometheus.query(query).await))
             .await;
         assert_ne!(rule["health"], "err", "{rule}");
     }
+}
 
+pub async fn every_documented_metric_exists(Rig { prometheus, .. }: &Rig) {
     let page = include_str!("../../../docs/observability.md");
     for row in page.lines().filter(|line| {
         ["counter", "gauge", "histogram"].iter().any(|kind| line.contains(&format!("` | {kind} |")))
@@ -123,7 +131,7 @@ pub async fn every_query_works(prometheus: &Prometheus) {
     }
 }
 
-pub async fn a_stalled_feed_fires_its_alert(pipeline: &Pipeline, prometheus: &Prometheus) {
+pub async fn a_stalled_feed_fires_its_alert(Rig { pipeline, prometheus, .. }: &mut Rig) {
     let alert =
         r#"ALERTS{alertname="KubebusFeedStalled", worker="lease-renewer", feed="Node", alertstate="firing"}"#;
     let firing = async || prometheus.query(alert).await.unwrap().len();

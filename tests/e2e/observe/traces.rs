@@ -3,7 +3,7 @@
 use kubebus_sandbox::eventually;
 use opentelemetry_proto::tonic::trace::v1::span::SpanKind;
 
-use super::{Pipeline, collector::Exported};
+use super::{Rig, collector::Exported};
 
 /// Each span from `last` up to its trace's root, root first. Gives `None` while one is missing.
 fn ancestry(spans: &[Exported], last: &Exported) -> Option<Vec<Exported>> {
@@ -22,7 +22,12 @@ fn is_change_of_the_deployment(exported: &Exported) -> bool {
     exported.service == "kubebus-watcher" && exported.has("kubebus.kind", "MachineDeployment")
 }
 
-pub async fn one_change_is_one_trace(pipeline: &Pipeline) {
+pub async fn every_service_exports_metrics(Rig { pipeline, .. }: &Rig) {
+    let measured = async || pipeline.collector.received().measured.len() == pipeline.services.len();
+    eventually("every service to export metrics", measured).await;
+}
+
+pub async fn one_change_is_one_trace(Rig { pipeline, .. }: &mut Rig) {
     pipeline.change(1).await;
     let mut replicas = 1;
     // A change that is merged with another is a link, and not the root, so this goes on until one is alone.
@@ -59,8 +64,9 @@ pub async fn one_change_is_one_trace(pipeline: &Pipeline) {
 }
 
 /// While the writer is frozen one pass cannot end, so the changes that follow it wait together.
-pub async fn merged_changes_are_links(pipeline: &Pipeline) {
-    let (writer, worker) = (pipeline.service("writer"), pipeline.service("cluster-aggregator"));
+pub async fn merged_changes_are_links(Rig { pipeline, .. }: &mut Rig) {
+    let writer = pipeline.service("writer");
+    let worker = pipeline.service("cluster-aggregator");
     let feed = [("messaging_destination_name", "MachineDeployment_cluster_x-k8s_io=v1beta2")];
     let consumed = async || worker.metrics().await.sum("messaging_client_consumed_messages_total", &feed);
     pipeline.collector.received().spans.retain(|exported| !is_change_of_the_deployment(exported));
@@ -87,8 +93,9 @@ pub async fn merged_changes_are_links(pipeline: &Pipeline) {
     .await;
 }
 
-pub async fn heartbeats_are_sampled(pipeline: &Pipeline) {
-    let (writer, labels) = (pipeline.service("writer"), [("worker", "lease-renewer"), ("verb", "heartbeat")]);
+pub async fn heartbeats_are_sampled(Rig { pipeline, .. }: &mut Rig) {
+    let writer = pipeline.service("writer");
+    let labels = [("worker", "lease-renewer"), ("verb", "heartbeat")];
     let renewals = async || writer.metrics().await.sum("kubebus_intents_total", &labels);
     let before = renewals().await;
     pipeline.collector.received().spans.clear();
@@ -102,7 +109,7 @@ pub async fn heartbeats_are_sampled(pipeline: &Pipeline) {
     assert!(traced as f64 <= renewed / 5.0, "{traced} traces of {renewed} renewals");
 }
 
-pub async fn a_dead_collector_holds_up_nothing(pipeline: &Pipeline) {
+pub async fn a_dead_collector_holds_up_nothing(Rig { pipeline, .. }: &mut Rig) {
     pipeline.collector.received().dead = true;
     let mut replicas = 2000;
     eventually("the three services to be stuck in an export", async || {
@@ -119,4 +126,6 @@ pub async fn a_dead_collector_holds_up_nothing(pipeline: &Pipeline) {
         pipeline.change(replicas).await;
     }
     assert!(pipeline.service("writer").metrics().await.sum("kubebus_intents_total", &[]) > 70.0);
+    let ended = pipeline.service("cluster-aggregator").terminate().await;
+    assert!(ended.success(), "with its export still stuck");
 }

@@ -6,20 +6,12 @@ use serde_json::{Value, json};
 use super::rig::Rig;
 use super::space::{HOST, MARKER, PREFERRED, SAVED, SWITCH, Space, ZONE, merged, zoned};
 
-pub async fn all(rig: &Rig) {
-    tokio::join!(
-        a_preferred_host_adds_one_term_and_the_marker(rig.space("preferred").await),
-        a_saved_annotation_returns_only_on_request(rig),
-        only_the_controller_and_a_live_object_pin(rig),
-        bad_objects_are_denied_with_the_fields_name(rig.space("denied").await),
-    );
-}
-
 pub fn unowned_pod(space: &Space, name: &str) -> Value {
     merged(space.pod(&Value::Null, name), json!({"metadata": {"ownerReferences": null}}))
 }
 
-pub async fn a_preferred_host_adds_one_term_and_the_marker(space: Space<'_>) {
+pub async fn a_preferred_host_adds_one_term_and_the_marker(rig: &Rig) {
+    let space = rig.space("preferred").await;
     let web = space.stateful_set("web", json!({SWITCH: "true", PREFERRED: HOST}), json!({})).await;
     let pod = space.run(&web, "web-0", "n1").await;
     assert_eq!(pod["metadata"]["annotations"], Value::Null);
@@ -33,7 +25,7 @@ pub async fn a_preferred_host_adds_one_term_and_the_marker(space: Space<'_>) {
     assert_eq!(again["metadata"]["annotations"], json!({"mine": "kept", MARKER: "web"}));
 }
 
-async fn a_saved_annotation_returns_only_on_request(rig: &Rig) {
+pub async fn a_saved_annotation_returns_only_on_request(rig: &Rig) {
     const ADDRESS: &str = "cni.projectcalico.org/podIP";
     const RESTORE: &str = "kubebus.io/restore-pod-annotations";
     let space = rig.space("restore").await;
@@ -55,7 +47,8 @@ async fn a_saved_annotation_returns_only_on_request(rig: &Rig) {
     assert_eq!(again["metadata"]["annotations"], json!({MARKER: "ledger", ADDRESS: "10.0.0.5/32"}));
 }
 
-pub async fn bad_objects_are_denied_with_the_fields_name(space: Space<'_>) {
+pub async fn bad_objects_are_denied_with_the_fields_name(rig: &Rig) {
+    let space = rig.space("denied").await;
     let denied = |result: Result<Value, ApiError>, causes: &[&str]| {
         let error = result.expect_err(causes[0]);
         assert!(error.code == 400 && causes.iter().all(|cause| error.message.contains(cause)), "{error}");
@@ -87,7 +80,7 @@ pub async fn bad_objects_are_denied_with_the_fields_name(space: Space<'_>) {
     space.api.create(second).await;
 }
 
-async fn only_the_controller_and_a_live_object_pin(rig: &Rig) {
+pub async fn only_the_controller_and_a_live_object_pin(rig: &Rig) {
     let space = rig.space("no-pin").await;
     let web = space.stateful_set("web", json!({}), json!({})).await;
     let state = space.hand_written("held", &web, json!({})).await;

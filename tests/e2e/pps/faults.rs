@@ -9,32 +9,47 @@ use serde_json::{Value, json};
 use super::admission::unowned_pod;
 use super::lag::Lag;
 use super::rig::{Replica, Rig};
-use super::space::{ALPHA, HOST, STATE, SWITCH, ZONE, merged, zoned};
+use super::space::{ALPHA, HOST, STATE, SWITCH, Space, ZONE, merged, zoned};
+use crate::harness::{Group, Suite};
 
 /// How long a wrong write is given to show itself.
 const WATCHFUL: Duration = Duration::from_secs(2);
 
-#[tokio::test(flavor = "multi_thread")]
-async fn no_fault_drops_a_record_or_lets_a_pod_in_unpinned() {
-    let sandbox = crate::sandbox().audit_log().start().await;
-    let lag = Lag::start(&sandbox.nats_url()).await;
-    let replica = Replica::spawn(&sandbox, &lag.nats_url);
-    let mut rig = Rig::around(sandbox, vec![replica]).await;
-    rig.install_own_crd().await;
-    rig.install_custom_kind("ShardSet", false).await;
-    Box::pin(a_late_workload_feed_drops_nothing(&rig, &lag)).await;
-    Box::pin(a_late_pod_feed_drops_nothing(&rig, &lag)).await;
-    Box::pin(a_late_whitelist_drops_nothing(&rig, &lag)).await;
-    Box::pin(a_status_conflict_is_recomputed(&rig, &lag)).await;
-    Box::pin(outages_hold_up_only_pods_that_may_have_a_pin(&mut rig)).await;
-    without_a_certificate_it_records_and_says_that_it_cannot_pin(&rig).await;
+pub fn register(suite: &mut Suite) {
+    suite.group(
+        Group::new(Lagging::start, |lagging| &lagging.rig.sandbox)
+            .exclusive(a_late_workload_feed_drops_nothing)
+            .exclusive(a_late_pod_feed_drops_nothing)
+            .exclusive(a_late_whitelist_drops_nothing)
+            .exclusive(a_status_conflict_is_recomputed)
+            .exclusive(outages_hold_up_only_pods_that_may_have_a_pin)
+            .exclusive(without_a_certificate_it_records_and_says_that_it_cannot_pin),
+    );
+}
+
+/// A rig with one replica, whose feeds can be held back.
+struct Lagging {
+    rig: Rig,
+    lag: Lag,
+}
+
+impl Lagging {
+    async fn start() -> Self {
+        let sandbox = crate::sandbox().audit_log().start().await;
+        let lag = Lag::start(&sandbox.nats_url()).await;
+        let replica = Replica::spawn(&sandbox, &lag.nats_url);
+        let rig = Rig::around(sandbox, vec![replica]).await;
+        rig.install_own_crd().await;
+        rig.install_custom_kind("ShardSet", false).await;
+        Self { rig, lag }
+    }
 }
 
 fn recorded_on_n2(pod: &str) -> Value {
     json!({"status": {"observedGeneration": 0, "podStates": {pod: {"nodeName": "n2", "nodeTopologyLabels": {ZONE: "b"}}}}})
 }
 
-async fn a_late_workload_feed_drops_nothing(rig: &Rig, lag: &Lag) {
+async fn a_late_workload_feed_drops_nothing(Lagging { rig, lag }: &mut Lagging) {
     let space = rig.space("late-workload").await;
     let grown = space.stateful_set("grown", zoned(), json!({"replicas": 1})).await;
     space.generated("grown").await;
@@ -59,7 +74,7 @@ async fn a_late_workload_feed_drops_nothing(rig: &Rig, lag: &Lag) {
     assert!(both().await);
 }
 
-async fn a_late_pod_feed_drops_nothing(rig: &Rig, lag: &Lag) {
+async fn a_late_pod_feed_drops_nothing(Lagging { rig, lag }: &mut Lagging) {
     let space = rig.space("late-pods").await;
     let web = space.stateful_set("web", zoned(), json!({"replicas": 1})).await;
     let old = space.run(&web, "web-0", "n1").await;
@@ -79,7 +94,7 @@ async fn a_late_pod_feed_drops_nothing(rig: &Rig, lag: &Lag) {
     space.records_become("web", "web-0@n2 web-8@n2 web-9@n2").await;
 }
 
-async fn a_late_whitelist_drops_nothing(rig: &Rig, lag: &Lag) {
+async fn a_late_whitelist_drops_nothing(Lagging { rig, lag }: &mut Lagging) {
     let space = rig.space("late-whitelist").await;
     lag.hold("configmap");
     rig.whitelist(&["ShardSet"]).await;
@@ -91,7 +106,7 @@ async fn a_late_whitelist_drops_nothing(rig: &Rig, lag: &Lag) {
     lag.release();
 }
 
-async fn a_status_conflict_is_recomputed(rig: &Rig, lag: &Lag) {
+async fn a_status_conflict_is_recomputed(Lagging { rig, lag }: &mut Lagging) {
     let space = rig.space("conflict").await;
     let web = space.stateful_set("web", json!({}), json!({})).await;
     let state = space.hand_written("web", &web, json!({})).await;
@@ -113,11 +128,11 @@ async fn a_status_conflict_is_recomputed(rig: &Rig, lag: &Lag) {
     assert_eq!(first, json!({"observedGeneration": 2, "podStates": {"web-0": record}}));
 }
 
-async fn outages_hold_up_only_pods_that_may_have_a_pin(rig: &mut Rig) {
+async fn outages_hold_up_only_pods_that_may_have_a_pin(Lagging { rig, .. }: &mut Lagging) {
     let api = rig.api().clone();
     api.create_namespace("outage").await;
     api.create_namespace("kube-system").await;
-    let space = super::space::Space::new(&api, "outage", ALPHA);
+    let space = Space::new(&api, "outage", ALPHA);
     let web = space.stateful_set("web", zoned(), json!({})).await;
     let plain = space.stateful_set("plain", json!({}), json!({})).await;
     let leaving = space.stateful_set("leaving", zoned(), json!({})).await;
@@ -125,6 +140,15 @@ async fn outages_hold_up_only_pods_that_may_have_a_pin(rig: &mut Rig) {
     space.records_become("web", "web-0@n2").await;
     space.generated("leaving").await;
     space.delete(&pod).await;
+
+    api.create_namespace("outage-custom").await;
+    let custom = Space::new(&api, "outage-custom", ALPHA);
+    rig.whitelist(&["ShardSet"]).await;
+    let cache = custom.shard_set("cache", json!({}), json!({"replicas": 1})).await;
+    custom.hand_written("cache", &cache, json!({})).await;
+    api.patch_status(ALPHA, STATE, &custom.key("cache"), recorded_on_n2("cache-0")).await;
+    custom.field_becomes("cache", "/status/observedGeneration", json!(1)).await;
+
     let mut changes = api.watch(ALPHA, STATE, "").await;
     let status_writes = |rig: &Rig| {
         let calls =
@@ -177,8 +201,6 @@ async fn outages_hold_up_only_pods_that_may_have_a_pin(rig: &mut Rig) {
         "b"
     );
 
-    let custom = super::space::Space::new(&api, "late-whitelist", ALPHA);
-    let cache = api.get("demo.example.com/v1", "ShardSet", &custom.key("cache")).await.unwrap();
     custom.warning("cache", "InvalidWhitelist").await;
     assert!(custom.pinned_zone(&cache, "cache-0").await.unwrap_err().message.contains("malformed"));
     space.dry_run(&owned_by("example.com/v1", "Pool")).await.unwrap();
@@ -195,7 +217,7 @@ async fn outages_hold_up_only_pods_that_may_have_a_pin(rig: &mut Rig) {
     rig.writer.ready().await;
 }
 
-async fn without_a_certificate_it_records_and_says_that_it_cannot_pin(rig: &Rig) {
+async fn without_a_certificate_it_records_and_says_that_it_cannot_pin(Lagging { rig, .. }: &mut Lagging) {
     let space = rig.space("no-certificate").await;
     let web = space.stateful_set("web", json!({}), json!({})).await;
     space.hand_written("web", &web, json!({})).await;

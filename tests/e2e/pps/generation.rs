@@ -6,15 +6,8 @@ use serde_json::json;
 use super::rig::Rig;
 use super::space::{ALPHA, HOST, PREFERRED, REQUIRED, SAVED, SWITCH, Space, ZONE, zoned};
 
-pub async fn all(rig: &Rig) {
-    tokio::join!(
-        a_generated_object_follows_its_workload(rig.space("generated").await),
-        a_hand_written_object_of_the_same_name_is_reported_and_left_alone(rig),
-        a_workload_that_is_targeted_already_gets_no_second_object(rig),
-    );
-}
-
-pub async fn a_generated_object_follows_its_workload(space: Space<'_>) {
+pub async fn a_generated_object_follows_its_workload(rig: &Rig) {
+    let space = rig.space("generated").await;
     let annotations = json!({SWITCH: "true", REQUIRED: format!("{ZONE}, rack,"), PREFERRED: HOST});
     let web = space.stateful_set("web", annotations, json!({})).await;
     let first = space.generated("web").await;
@@ -38,7 +31,7 @@ pub async fn a_generated_object_follows_its_workload(space: Space<'_>) {
     eventually("the generated object to go", async || space.state("web").await.is_none()).await;
 }
 
-async fn a_hand_written_object_of_the_same_name_is_reported_and_left_alone(rig: &Rig) {
+pub async fn a_hand_written_object_of_the_same_name_is_reported_and_left_alone(rig: &Rig) {
     let space = rig.space("name-clash").await;
     let web = space.stateful_set("web", json!({}), json!({})).await;
     let mine = space.hand_written("web", &web, json!({})).await;
@@ -54,7 +47,7 @@ async fn a_hand_written_object_of_the_same_name_is_reported_and_left_alone(rig: 
     assert_eq!((&after["metadata"]["uid"], &after["spec"]), (&mine["metadata"]["uid"], &mine["spec"]));
 }
 
-async fn a_workload_that_is_targeted_already_gets_no_second_object(rig: &Rig) {
+pub async fn a_workload_that_is_targeted_already_gets_no_second_object(rig: &Rig) {
     let space = rig.space("target-clash").await;
     let web = space.stateful_set("web", json!({}), json!({})).await;
     let mine = space.hand_written("mine", &web, json!({})).await;
@@ -66,7 +59,7 @@ async fn a_workload_that_is_targeted_already_gets_no_second_object(rig: &Rig) {
     space.generated("web").await;
 }
 
-pub async fn the_whitelist_is_followed_live(rig: &Rig) {
+pub async fn the_whitelist_is_followed_live(rig: &mut Rig) {
     let space = rig.space("whitelist").await;
     rig.whitelist(&["ShardSet", "LateSet"]).await;
     rig.install_custom_kind("LateSet", true).await;

@@ -47,7 +47,8 @@ async fn relay(mut client: TcpStream, server: String, held: watch::Receiver<Opti
     let ((mut from_client, mut to_client), (from_server, mut to_server)) = (client.split(), server.split());
     let downstream = async {
         let mut from_server = BufReader::new(from_server);
-        let (mut backlog, mut subscriptions) = (Vec::new(), HashSet::new());
+        let mut backlog = Vec::new();
+        let mut subscriptions = HashSet::new();
         loop {
             let (message, frame) = next_frame(&mut from_server).await?;
             let word = *held.borrow();

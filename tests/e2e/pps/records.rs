@@ -5,24 +5,7 @@ use serde_json::json;
 use super::rig::Rig;
 use super::space::{ALPHA, BETA, HOST, PREFERRED, REQUIRED, SAVED, STATE, SWITCH, ZONE, merged, zoned};
 
-pub async fn all(rig: &Rig) {
-    tokio::join!(
-        a_custom_workload_keeps_records_until_it_is_scaled_down(rig),
-        ordinals_count_from_the_start_ordinal(rig),
-        a_record_follows_annotations_and_labels(rig),
-        when_deleted_keeps_records_until_the_workload_goes(rig),
-        without_a_replica_count_pods_are_recorded_and_never_pruned(rig),
-        at_zero_replicas_an_active_pod_keeps_its_record(rig),
-        a_terminating_custom_workload_loses_its_records(rig),
-        a_pod_is_recorded_once_its_node_can_be_read(rig),
-        a_target_at_a_retired_version_is_read_at_the_listed_one(rig),
-        a_kind_that_is_not_served_is_not_a_missing_workload(rig),
-        a_large_scale_down_drops_every_record(rig),
-        a_pin_outlives_its_node_is_reported_and_can_be_dropped(rig),
-    );
-}
-
-async fn a_custom_workload_keeps_records_until_it_is_scaled_down(rig: &Rig) {
+pub async fn a_custom_workload_keeps_records_until_it_is_scaled_down(rig: &Rig) {
     let space = rig.space("custom-replicas").await;
     let cache =
         space.shard_set("cache", json!({SWITCH: "true", PREFERRED: HOST}), json!({"replicas": 2})).await;
@@ -36,7 +19,7 @@ async fn a_custom_workload_keeps_records_until_it_is_scaled_down(rig: &Rig) {
     space.records_become("cache", "cache-0@n1").await;
 }
 
-async fn ordinals_count_from_the_start_ordinal(rig: &Rig) {
+pub async fn ordinals_count_from_the_start_ordinal(rig: &Rig) {
     let space = rig.space("start-ordinal").await;
     let web = space.stateful_set("web", zoned(), json!({"replicas": 2, "ordinals": {"start": 5}})).await;
     let pods = [space.run(&web, "web-0", "n1").await, space.run(&web, "web-5", "n2").await];
@@ -48,7 +31,7 @@ async fn ordinals_count_from_the_start_ordinal(rig: &Rig) {
     assert_eq!(space.api.create(again).await["spec"]["nodeSelector"], json!({"disk": "ssd", ZONE: "b"}));
 }
 
-async fn a_record_follows_annotations_and_labels(rig: &Rig) {
+pub async fn a_record_follows_annotations_and_labels(rig: &Rig) {
     let space = rig.space("rebuild").await;
     rig.node("relabelled", "c").await;
     let annotations = merged(zoned(), json!({SAVED: "address"}));
@@ -70,7 +53,7 @@ async fn a_record_follows_annotations_and_labels(rig: &Rig) {
         .await;
 }
 
-async fn when_deleted_keeps_records_until_the_workload_goes(rig: &Rig) {
+pub async fn when_deleted_keeps_records_until_the_workload_goes(rig: &Rig) {
     let space = rig.space("when-deleted").await;
     let web = space.stateful_set("web", json!({}), json!({"replicas": 0})).await;
     space.hand_written("kept", &web, json!({"persistentPodStateRetentionPolicy": "WhenDeleted"})).await;
@@ -83,7 +66,7 @@ async fn when_deleted_keeps_records_until_the_workload_goes(rig: &Rig) {
     space.field_becomes("kept", "/status", json!({"observedGeneration": 1})).await;
 }
 
-async fn without_a_replica_count_pods_are_recorded_and_never_pruned(rig: &Rig) {
+pub async fn without_a_replica_count_pods_are_recorded_and_never_pruned(rig: &Rig) {
     let space = rig.space("no-replicas").await;
     let cache = space.shard_set("cache", zoned(), json!({"replicas": "three"})).await;
     let pod = space.run(&cache, "cache-7", "n1").await;
@@ -93,7 +76,7 @@ async fn without_a_replica_count_pods_are_recorded_and_never_pruned(rig: &Rig) {
     assert_eq!(space.records("cache").await, "cache-7@n1");
 }
 
-async fn at_zero_replicas_an_active_pod_keeps_its_record(rig: &Rig) {
+pub async fn at_zero_replicas_an_active_pod_keeps_its_record(rig: &Rig) {
     let space = rig.space("zero-replicas").await;
     let web = space.stateful_set("web", zoned(), json!({"replicas": 2})).await;
     let pods = [space.run(&web, "web-0", "n1").await, space.run(&web, "web-1", "n2").await];
@@ -105,7 +88,7 @@ async fn at_zero_replicas_an_active_pod_keeps_its_record(rig: &Rig) {
     space.records_become("web", "").await;
 }
 
-async fn a_terminating_custom_workload_loses_its_records(rig: &Rig) {
+pub async fn a_terminating_custom_workload_loses_its_records(rig: &Rig) {
     let space = rig.space("terminating").await;
     let cache = space.shard_set("cache", zoned(), json!({"replicas": 1})).await;
     space.patch(&cache, json!({"metadata": {"finalizers": ["example.com/hold"]}})).await;
@@ -115,7 +98,7 @@ async fn a_terminating_custom_workload_loses_its_records(rig: &Rig) {
     space.field_becomes("cache", "/status", json!({"observedGeneration": 1})).await;
 }
 
-async fn a_pod_is_recorded_once_its_node_can_be_read(rig: &Rig) {
+pub async fn a_pod_is_recorded_once_its_node_can_be_read(rig: &Rig) {
     let space = rig.space("late-node").await;
     let web = space.stateful_set("web", zoned(), json!({})).await;
     space.run(&web, "web-0", "late").await;
@@ -125,7 +108,7 @@ async fn a_pod_is_recorded_once_its_node_can_be_read(rig: &Rig) {
     space.records_become("web", "web-0@late").await;
 }
 
-async fn a_pin_outlives_its_node_is_reported_and_can_be_dropped(rig: &Rig) {
+pub async fn a_pin_outlives_its_node_is_reported_and_can_be_dropped(rig: &Rig) {
     let space = rig.space("lost-node").await;
     rig.node("doomed", "f").await;
     let web = space.stateful_set("web", json!({SWITCH: "true", REQUIRED: HOST}), json!({})).await;
@@ -145,7 +128,7 @@ async fn a_pin_outlives_its_node_is_reported_and_can_be_dropped(rig: &Rig) {
     assert_eq!(space.api.create(space.pod(&web, "web-0")).await["spec"]["nodeSelector"], json!(null));
 }
 
-async fn a_target_at_a_retired_version_is_read_at_the_listed_one(rig: &Rig) {
+pub async fn a_target_at_a_retired_version_is_read_at_the_listed_one(rig: &Rig) {
     let space = rig.space("retired-version").await;
     let cache = space.shard_set("cache", json!({}), json!({"replicas": 1})).await;
     space
@@ -159,7 +142,7 @@ async fn a_target_at_a_retired_version_is_read_at_the_listed_one(rig: &Rig) {
     space.records_become("old", "").await;
 }
 
-async fn a_kind_that_is_not_served_is_not_a_missing_workload(rig: &Rig) {
+pub async fn a_kind_that_is_not_served_is_not_a_missing_workload(rig: &Rig) {
     let space = rig.space("not-served").await;
     let advanced = json!({"apiVersion": BETA, "kind": "StatefulSet", "metadata": {"name": "db"}});
     space.hand_written("db", &advanced, json!({})).await;
@@ -169,7 +152,7 @@ async fn a_kind_that_is_not_served_is_not_a_missing_workload(rig: &Rig) {
     assert_eq!(space.records("db").await, "db-0@n1");
 }
 
-async fn a_large_scale_down_drops_every_record(rig: &Rig) {
+pub async fn a_large_scale_down_drops_every_record(rig: &Rig) {
     let space = rig.space("large").await;
     let web = space.stateful_set("web", zoned(), json!({"replicas": 1})).await;
     space.generated("web").await;

@@ -14,7 +14,8 @@ pub struct Replica {
 
 impl Replica {
     pub fn spawn(sandbox: &Sandbox, nats_url: &str) -> Self {
-        let (certificate, port) = (sandbox.certificate("pps-reconciler"), Port::reserve());
+        let certificate = sandbox.certificate("pps-reconciler");
+        let port = Port::reserve();
         let launch =
             sandbox.kubebus(["pps-reconciler", "--webhook-addr", &port.to_string()]).nats_url(nats_url);
         let launch =
@@ -27,6 +28,8 @@ pub struct Rig {
     pub replicas: Vec<Replica>,
     pub watcher: Service,
     pub writer: Service,
+    /// The version at which scenarios read and write PersistentPodStates.
+    pub api_version: &'static str,
     pub sandbox: Sandbox,
 }
 
@@ -41,7 +44,7 @@ impl Rig {
     /// Also makes the nodes `n1`, in zone `a`, and `n2`, in zone `b`, which nothing simulates.
     pub async fn around(sandbox: Sandbox, replicas: Vec<Replica>) -> Self {
         let [watcher, writer] = sandbox.start_services(["watcher", "writer"]).await;
-        let rig = Self { replicas, watcher, writer, sandbox };
+        let rig = Self { replicas, watcher, writer, api_version: ALPHA, sandbox };
         rig.api().create_namespace("kruise-system").await;
         rig.node("n1", "a").await;
         rig.node("n2", "b").await;
@@ -59,7 +62,7 @@ impl Rig {
 
     pub async fn space(&self, namespace: &'static str) -> Space<'_> {
         self.api().create_namespace(namespace).await;
-        Space::new(self.api(), namespace, ALPHA)
+        Space::new(self.api(), namespace, self.api_version)
     }
 
     pub async fn node(&self, name: &str, zone: &str) {

@@ -1,27 +1,43 @@
 //! The whole loop, with the real StatefulSet controller, scheduler and garbage collector.
 
-use kubebus_sandbox::{eventually, eventually_eq, is_ready, simulated_node};
+use kubebus_sandbox::{Service, eventually, eventually_eq, is_ready, simulated_node};
 use serde_json::{Value, json};
 
 use super::rig::Rig;
 use super::space::{SWITCH, Space, ZONE, merged, zoned};
+use crate::harness::{Group, Suite};
 
 const DELETIONS: usize = 20;
 
-#[tokio::test(flavor = "multi_thread")]
-async fn a_pod_deleted_twenty_times_returns_to_its_zone_and_unpinned_it_does_not() {
-    let rig = Rig::start(crate::sandbox().controller_manager().scheduler()).await;
-    rig.install_own_crd().await;
-    let _agents = rig.sandbox.start_services(["lease-renewer", "pod-simulator"]).await;
-    for name in ["x-0", "x-1", "y-0", "y-1", "z-0", "z-1"] {
-        let labels = json!({ZONE: name[..1], "disk": "ssd"});
-        rig.api().create(merged(simulated_node(name), json!({"metadata": {"labels": labels}}))).await;
-    }
-    eventually_eq("Ready nodes", 6, async || rig.api().ready_nodes().await).await;
-    tokio::join!(of_a_stateful_set(&rig), of_a_kind_whitelisted_while_running(&rig));
+pub fn register(suite: &mut Suite) {
+    suite.group(
+        Group::new(Zones::start, |zones| &zones.rig.sandbox)
+            .shared(a_stateful_sets_pod_returns_to_its_zone_until_it_is_unpinned)
+            .shared(a_pod_of_a_kind_whitelisted_while_running_returns_to_its_zone),
+    );
 }
 
-async fn of_a_stateful_set(rig: &Rig) {
+/// Six Ready nodes in three zones, on which pods run.
+struct Zones {
+    _agents: [Service; 2],
+    rig: Rig,
+}
+
+impl Zones {
+    async fn start() -> Self {
+        let rig = Rig::start(crate::sandbox().controller_manager().scheduler()).await;
+        rig.install_own_crd().await;
+        let agents = rig.sandbox.start_services(["lease-renewer", "pod-simulator"]).await;
+        for name in ["x-0", "x-1", "y-0", "y-1", "z-0", "z-1"] {
+            let labels = json!({ZONE: name[..1], "disk": "ssd"});
+            rig.api().create(merged(simulated_node(name), json!({"metadata": {"labels": labels}}))).await;
+        }
+        eventually_eq("Ready nodes", 6, async || rig.api().ready_nodes().await).await;
+        Self { _agents: agents, rig }
+    }
+}
+
+async fn a_stateful_sets_pod_returns_to_its_zone_until_it_is_unpinned(Zones { rig, .. }: &Zones) {
     let space = rig.space("native").await;
     let spec = json!({"ordinals": {"start": 5}, "template": {"spec": lured(&space)}});
     let web = space.stateful_set("web", zoned(), spec).await;
@@ -33,7 +49,7 @@ async fn of_a_stateful_set(rig: &Rig) {
     eventually("the garbage collector to take it", async || space.state("web").await.is_none()).await;
 }
 
-async fn of_a_kind_whitelisted_while_running(rig: &Rig) {
+async fn a_pod_of_a_kind_whitelisted_while_running_returns_to_its_zone(Zones { rig, .. }: &Zones) {
     let space = rig.space("custom").await;
     rig.install_custom_kind("ShardSet", false).await;
     let cache = space.shard_set("cache", zoned(), json!({"replicas": 1})).await;
@@ -64,7 +80,8 @@ async fn returns_until_switched_off(
     pod: &str,
     controller: impl AsyncFn(),
 ) {
-    let (name, key) = (workload["metadata"]["name"].as_str().unwrap(), space.key(pod));
+    let name = workload["metadata"]["name"].as_str().unwrap();
+    let key = space.key(pod);
     let successor_of = async |old: &Value| {
         controller().await;
         let is_new = |pod: &Value| pod["metadata"]["uid"] != old["metadata"]["uid"] && is_ready(pod);

@@ -1,54 +1,78 @@
 //! OpenKruise's own CRDs, which are test data that the repository does not hold.
 
-use std::path::Path;
+use std::time::Duration;
 
-use kubebus_sandbox::eventually;
+use kubebus_sandbox::{consistently, eventually};
 use serde_json::json;
 
 use super::rig::Rig;
 use super::space::{ALPHA, BETA, HOST, MARKER, STATE, Space, ZONE, zoned};
 use super::{admission, generation};
+use crate::data;
+use crate::harness::{Group, Suite};
 
-#[tokio::test(flavor = "multi_thread")]
-async fn both_upstream_crds_work_one_after_the_other_with_no_restart() {
-    let data = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../../shared/data");
-    if !data.is_dir() {
-        return eprintln!("skipped: {} is absent", data.display());
-    }
-    let read = |file: &str| std::fs::read_to_string(data.join(file)).unwrap();
+pub fn register(suite: &mut Suite) {
+    let older = in_one_shape(on_kruise_1_9, "upstream_1_9");
+    suite.group(older.exclusive(an_upgrade_of_the_crd_that_loses_keys_is_reported_and_keeps_the_records));
+    let newer = in_one_shape(on_kruise_next, "upstream_next");
+    suite.group(newer.exclusive(the_shard_set_scenario_plays));
+}
+
+/// The scenarios that must pass whichever shape the CRD has.
+fn in_one_shape(start: impl AsyncFn() -> Rig + Copy + Send + 'static, label: &str) -> Group<Rig> {
+    Group::new(start, |rig| &rig.sandbox)
+        .ignored_if(data::is_absent())
+        .shared(generation::a_generated_object_follows_its_workload)
+        .shared(admission::a_preferred_host_adds_one_term_and_the_marker)
+        .shared(admission::bad_objects_are_denied_with_the_fields_name)
+        .shared(an_advanced_stateful_set_reserves_ordinals_and_defaults_to_one_replica)
+        .labelled(label)
+}
+
+async fn on_kruise_1_9() -> Rig {
+    let crds = ["statefulsets", "persistentpodstates"]
+        .map(|plural| data::read(&format!("crds/kruise-1.9/apps.kruise.io_{plural}.yaml")));
     let rig = Rig::start(crate::sandbox()).await;
-    rig.api().apply_yaml(&read("crds/kruise-1.9/apps.kruise.io_statefulsets.yaml")).await;
-    rig.api().apply_yaml(&read("crds/kruise-1.9/apps.kruise.io_persistentpodstates.yaml")).await;
-    Box::pin(in_one_shape(&rig, ALPHA, ["a1", "a2", "a3", "a4"])).await;
+    for crd in crds {
+        rig.api().apply_yaml(&crd).await;
+    }
+    rig.accepts(ALPHA).await;
+    rig
+}
 
-    // With no conversion webhook, what was stored as v1alpha1 reads as having no keys.
-    let old = rig.space("old").await;
+/// The replicas began on the older CRD, and are not restarted.
+async fn on_kruise_next() -> Rig {
+    let mut rig = on_kruise_1_9().await;
+    upgrade(&mut rig).await;
+    rig
+}
+
+async fn upgrade(rig: &mut Rig) {
+    rig.api().apply_yaml(&data::read("crds/kruise-next/apps.kruise.io_persistentpodstates.yaml")).await;
+    rig.accepts(BETA).await;
+    rig.api_version = BETA;
+}
+
+/// With no conversion webhook, what was stored as v1alpha1 reads as having no keys.
+async fn an_upgrade_of_the_crd_that_loses_keys_is_reported_and_keeps_the_records(rig: &mut Rig) {
+    let api = rig.api().clone();
+    api.create_namespace("old").await;
+    let old = Space::new(&api, "old", ALPHA);
     let web = old.stateful_set("web", json!({}), json!({})).await;
     old.hand_written("mine", &web, json!({})).await;
     old.run(&web, "web-0", "n1").await;
     old.records_become("mine", "web-0@n1").await;
-    rig.api().apply_yaml(&read("crds/kruise-next/apps.kruise.io_persistentpodstates.yaml")).await;
+    upgrade(rig).await;
     old.warning("mine", "KeysLost").await;
-    Box::pin(in_one_shape(&rig, BETA, ["b1", "b2", "b3", "b4"])).await;
-    let labels = rig.api().field(BETA, STATE, "old/mine", "/status/podStates/web-0/nodeTopologyLabels").await;
-    assert_eq!(labels, json!({ZONE: "a"}));
-
-    rig.api().apply_yaml(&read("pps-scenario.yaml")).await;
-    the_shard_set_scenario_plays(&rig).await;
+    consistently("the recorded labels", Duration::from_secs(2), async || {
+        api.field(BETA, STATE, "old/mine", "/status/podStates/web-0/nodeTopologyLabels").await
+            == json!({ZONE: "a"})
+    })
+    .await;
 }
 
-async fn in_one_shape(rig: &Rig, api_version: &'static str, namespaces: [&'static str; 4]) {
-    rig.accepts(api_version).await;
-    let space = async |index: usize| Space { api_version, ..rig.space(namespaces[index]).await };
-    tokio::join!(
-        generation::a_generated_object_follows_its_workload(space(0).await),
-        admission::a_preferred_host_adds_one_term_and_the_marker(space(1).await),
-        admission::bad_objects_are_denied_with_the_fields_name(space(2).await),
-        an_advanced_stateful_set_reserves_ordinals_and_defaults_to_one_replica(space(3).await),
-    );
-}
-
-async fn an_advanced_stateful_set_reserves_ordinals_and_defaults_to_one_replica(space: Space<'_>) {
+async fn an_advanced_stateful_set_reserves_ordinals_and_defaults_to_one_replica(rig: &Rig) {
+    let space = rig.space("advanced").await;
     let spec = Space::with_template("db", json!({"replicas": 3}));
     let db = space.workload((BETA, "StatefulSet"), "db", zoned(), spec).await;
     space.patch(&db, json!({"spec": {"reserveOrdinals": [1, "3-4"]}})).await;
@@ -66,8 +90,9 @@ async fn an_advanced_stateful_set_reserves_ordinals_and_defaults_to_one_replica(
     space.records_become("db", "db-0@n2").await;
 }
 
-async fn the_shard_set_scenario_plays(rig: &Rig) {
-    let space = Space { api_version: BETA, ..rig.space("pps-demo").await };
+async fn the_shard_set_scenario_plays(rig: &mut Rig) {
+    rig.api().apply_yaml(&data::read("pps-scenario.yaml")).await;
+    let space = rig.space("pps-demo").await;
     assert_eq!(space.generated("cache").await["spec"]["requiredPersistentTopology"], json!({"keys": [ZONE]}));
     let ledger = space.api.get("demo.example.com/v1", "ShardSet", &space.key("ledger")).await.unwrap();
     let pod = space.run(&ledger, "ledger-1", "n2").await;

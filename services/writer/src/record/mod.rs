@@ -79,10 +79,10 @@ fn guard_refusal<'a>(
 
 #[cfg(test)]
 mod tests {
+    use std::hash::BuildHasher;
+
     use kubebus_protocol::intent::Target;
     use serde_json::json;
-
-    use std::hash::BuildHasher;
 
     use super::*;
 

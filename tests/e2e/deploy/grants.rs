@@ -5,30 +5,14 @@ use std::fs;
 use kubebus_sandbox::{eventually, eventually_eq, is_ready};
 use serde_json::json;
 
-use super::{
-    Installation, dry_run_pod,
-    release::{NAMESPACE, Release, source, text},
-};
+use super::install::dry_run_pod;
+use super::installation::Installation;
+use super::release::{NAMESPACE, Release, text};
 
 const STATE: (&str, &str) = ("apps.kruise.io/v1alpha1", "PersistentPodState");
 const LEASE: (&str, &str) = ("coordination.k8s.io/v1", "Lease");
 
-pub async fn run(it: &Installation) {
-    let api = it.sandbox.api();
-    api.create_nodes("node", 2).await;
-    api.apply_yaml(&fs::read_to_string(source("tests/e2e/deploy/objects.yaml")).unwrap()).await;
-    eventually_eq("Ready nodes", 2, async || api.ready_nodes().await).await;
-    tokio::join!(
-        Box::pin(a_pod_of_a_custom_workload_runs_and_is_pinned(it)),
-        Box::pin(a_manifest_is_mirrored(it)),
-        Box::pin(a_cluster_is_aggregated(it)),
-        Box::pin(candidates_lead(it)),
-    );
-    the_operator_is_answered(it).await;
-    nothing_was_refused(it);
-}
-
-async fn a_pod_of_a_custom_workload_runs_and_is_pinned(it: &Installation) {
+pub async fn a_pod_of_a_custom_workload_runs_and_is_pinned(it: &Installation) {
     let api = it.sandbox.api();
     let uid = api.field("example.com/v1", "ShardSet", "shop/ledger", "/metadata/uid").await;
     let owner = json!({"apiVersion": "example.com/v1", "kind": "ShardSet", "name": "ledger", "uid": uid, "controller": true});
@@ -56,7 +40,7 @@ async fn a_pod_of_a_custom_workload_runs_and_is_pinned(it: &Installation) {
     eventually("the records to go", async || api.get(STATE.0, STATE.1, "shop/ledger").await.is_none()).await;
 }
 
-async fn a_manifest_is_mirrored(it: &Installation) {
+pub async fn a_manifest_is_mirrored(it: &Installation) {
     let file = Release::root(&it.sandbox, "manifests").join("manifests/web.json");
     for image in ["web:1", "web:2"] {
         let spec = json!({"containers": [{"name": "c", "image": image}]});
@@ -74,7 +58,7 @@ async fn a_manifest_is_mirrored(it: &Installation) {
     succeeds(it, &["manifests", "check", "--node=node-0"]).await;
 }
 
-async fn a_cluster_is_aggregated(it: &Installation) {
+pub async fn a_cluster_is_aggregated(it: &Installation) {
     eventually_eq("the control plane's replicas", json!(3), async || {
         let field = "/status/controlPlane/desiredReplicas";
         it.sandbox.api().field("cluster.x-k8s.io/v1beta2", "Cluster", "shop/east", field).await
@@ -82,7 +66,7 @@ async fn a_cluster_is_aggregated(it: &Installation) {
     .await;
 }
 
-async fn candidates_lead(it: &Installation) {
+pub async fn candidates_lead(it: &Installation) {
     let api = it.sandbox.api();
     let billing = it
         .kubebus("pool-billing", &["lead", "billing", "--lease-namespace=shop", "--lease-name=billing-lock"])
@@ -108,6 +92,11 @@ async fn candidates_lead(it: &Installation) {
     assert_eq!(api.get("v1", "ConfigMap", "shop/applied").await, None);
 }
 
+pub async fn a_ready_service_passes_its_probe(it: &Installation) {
+    let probe = ["probe", "--http-addr", &it.services[0].http_address().to_string()];
+    eventually("a probe", async || it.sandbox.kubebus(probe).output().await.code == Some(0)).await;
+}
+
 /// Runs a command as the operator until it succeeds, and gives what it printed.
 async fn succeeds(it: &Installation, args: &[&str]) -> String {
     eventually(&args.join(" "), async || {
@@ -117,7 +106,7 @@ async fn succeeds(it: &Installation, args: &[&str]) -> String {
     .await
 }
 
-async fn the_operator_is_answered(it: &Installation) {
+pub async fn the_operator_is_answered(it: &mut Installation) {
     succeeds(it, &["doctor"]).await;
     assert!(succeeds(it, &["status"]).await.contains("pps-reconciler"));
     assert!(succeeds(it, &["why", "node/node-0"]).await.contains("lease-renewer"));
@@ -131,8 +120,9 @@ async fn the_operator_is_answered(it: &Installation) {
     succeeds(it, &["resume", "pod-simulator"]).await;
 }
 
-/// A service that retries, or has another way, would hide a missing grant.
-fn nothing_was_refused(it: &Installation) {
+/// A service that retries, or has another way, would hide a missing grant. This looks at all that has
+/// happened on the rig, so it comes before the scenarios that provoke refusals.
+pub async fn nothing_is_refused(it: &mut Installation) {
     let log = it.nats.servers[0].log();
     let violations = Vec::from_iter(log.lines().filter(|line| line.contains("Violation")));
     assert!(violations.is_empty(), "{violations:#?}");
