@@ -117,6 +117,8 @@ impl Progress {
 
 #[cfg(test)]
 mod tests {
+    use kubebus_protocol::Op;
+
     use super::*;
     use crate::feed::Change;
 
