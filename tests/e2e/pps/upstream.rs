@@ -47,14 +47,9 @@ async fn on_kruise_next() -> Rig {
     rig
 }
 
+/// Upgrades the CRD under a stored object, and waits until the worker reads at the new version. With no conversion
+/// webhook, what was stored as v1alpha1 then reads as having no keys, which the worker reports.
 async fn upgrade(rig: &mut Rig) {
-    rig.api().apply_yaml(&data::read("crds/kruise-next/apps.kruise.io_persistentpodstates.yaml")).await;
-    rig.accepts(BETA).await;
-    rig.api_version = BETA;
-}
-
-/// With no conversion webhook, what was stored as v1alpha1 reads as having no keys.
-async fn an_upgrade_of_the_crd_that_loses_keys_is_reported_and_keeps_the_records(rig: &mut Rig) {
     let api = rig.api().clone();
     api.create_namespace("old").await;
     let old = Space::new(&api, "old", ALPHA);
@@ -62,8 +57,15 @@ async fn an_upgrade_of_the_crd_that_loses_keys_is_reported_and_keeps_the_records
     old.hand_written("mine", &web, json!({})).await;
     old.run(&web, "web-0", "n1").await;
     old.records_become("mine", "web-0@n1").await;
-    upgrade(rig).await;
+    api.apply_yaml(&data::read("crds/kruise-next/apps.kruise.io_persistentpodstates.yaml")).await;
+    rig.accepts(BETA).await;
+    rig.api_version = BETA;
     old.warning("mine", "KeysLost").await;
+}
+
+async fn an_upgrade_of_the_crd_that_loses_keys_is_reported_and_keeps_the_records(rig: &mut Rig) {
+    upgrade(rig).await;
+    let api = rig.api();
     consistently("the recorded labels", Duration::from_secs(2), async || {
         api.field(BETA, STATE, "old/mine", "/status/podStates/web-0/nodeTopologyLabels").await
             == json!({ZONE: "a"})
