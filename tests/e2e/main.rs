@@ -20,6 +20,7 @@ mod observe;
 mod pod_simulator;
 mod pps;
 mod sandbox;
+mod stalls;
 
 use std::process::ExitCode;
 
@@ -29,6 +30,7 @@ fn main() -> ExitCode {
     let mut suite = harness::Suite::from_command_line();
     // The longest groups come first, so that no core is idle at the end.
     faults::register(&mut suite);
+    stalls::register(&mut suite);
     pod_simulator::register(&mut suite);
     guards::register(&mut suite);
     observe::register(&mut suite);

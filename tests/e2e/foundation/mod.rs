@@ -26,7 +26,7 @@ use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 
 use crate::harness::Suite;
 
-const WIDGET: &str = "example.com/v1";
+pub const WIDGET: &str = "example.com/v1";
 
 pub fn register(suite: &mut Suite) {
     recovery::register(suite);
@@ -40,25 +40,25 @@ pub fn register(suite: &mut Suite) {
 }
 
 /// What a worker inside the test process runs with.
-fn host(nats_url: &str) -> Host {
+pub fn host(nats_url: &str) -> Host {
     let process = Process::parse_from(["test", "--nats-url", nats_url, "--cluster", "default"]);
     Host::new(process.bus, process.member, Health::default(), CancellationToken::new())
 }
 
-async fn connect(nats_url: &str, identity: &str, role: Role) -> Bus {
+pub async fn connect(nats_url: &str, identity: &str, role: Role) -> Bus {
     host(nats_url).connect(identity, role).await.unwrap().unwrap()
 }
 
-fn config_map(namespace: &str, name: &str, data: Value) -> Value {
+pub fn config_map(namespace: &str, name: &str, data: Value) -> Value {
     json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"namespace": namespace, "name": name}, "data": data})
 }
 
-fn config_maps(namespace: &str) -> Feed {
+pub fn config_maps(namespace: &str) -> Feed {
     Feed::new("v1", "ConfigMap").namespace(namespace)
 }
 
 /// A CRD whose last version is the stored one.
-fn widgets(versions: &[&str]) -> Value {
+pub fn widgets(versions: &[&str]) -> Value {
     let schema = json!({"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}});
     let version = |name: &&str| json!({"name": name, "served": true, "storage": Some(name) == versions.last(), "schema": schema, "subresources": {"status": {}}});
     json!({
@@ -75,19 +75,19 @@ fn widgets(versions: &[&str]) -> Value {
 }
 
 /// A consumer of one feed that keeps everything it was told.
-struct Consumer {
-    seen: Arc<Mutex<Seen>>,
+pub struct Consumer {
+    pub seen: Arc<Mutex<Seen>>,
     _task: AbortOnDropHandle<()>,
 }
 
 #[derive(Default)]
-struct Seen {
-    status: Status,
-    statuses: Vec<Status>,
-    objects: BTreeMap<String, Change>,
-    changes: Vec<Change>,
+pub struct Seen {
+    pub status: Status,
+    pub statuses: Vec<Status>,
+    pub objects: BTreeMap<String, Change>,
+    pub changes: Vec<Change>,
     /// The names and resourceVersions at each moment when the feed was complete.
-    snapshots: Vec<BTreeMap<String, u64>>,
+    pub snapshots: Vec<BTreeMap<String, u64>>,
 }
 
 struct Recorder(Arc<Mutex<Seen>>);
@@ -129,7 +129,7 @@ impl Sink for Recorder {
 }
 
 impl Consumer {
-    fn start(bus: &Bus, feed: Feed) -> Self {
+    pub fn start(bus: &Bus, feed: Feed) -> Self {
         let bus = bus.clone();
         let seen = Arc::<Mutex<Seen>>::default();
         let mut recorder = Recorder(seen.clone());
@@ -137,13 +137,13 @@ impl Consumer {
         Self { seen, _task: AbortOnDropHandle::new(task) }
     }
 
-    async fn becomes(&self, word: &str) -> Status {
+    pub async fn becomes(&self, word: &str) -> Status {
         eventually_eq("the feed's state", word, async || self.seen.lock().status.word()).await;
         self.seen.lock().status.clone()
     }
 
     /// Waits until the feed is complete with exactly these objects, in the order of their names.
-    async fn holds(&self, names: &[&str]) {
+    pub async fn holds(&self, names: &[&str]) {
         let expected = Some(Vec::from_iter(names.iter().map(|name| name.to_string())));
         eventually_eq("the feed's objects", expected, async || {
             let seen = self.seen.lock();
@@ -152,11 +152,11 @@ impl Consumer {
         .await;
     }
 
-    fn last_change(&self, name: &str) -> Change {
+    pub fn last_change(&self, name: &str) -> Change {
         self.seen.lock().changes.iter().rfind(|change| change.name == name).unwrap().clone()
     }
 
-    fn body(&self, name: &str) -> Value {
+    pub fn body(&self, name: &str) -> Value {
         kubebus_protocol::codec::decode(&self.last_change(name).body).unwrap()
     }
 }

@@ -17,7 +17,8 @@ pub fn register(suite: &mut Suite) {
             .shared(one_edit_replaces_each_mirror_once)
             .shared(admission_defaults_cause_no_loop)
             .shared(only_its_own_mirrors_are_touched)
-            .shared(a_broken_edit_ends_the_pod_at_the_next_scan),
+            .shared(a_broken_edit_ends_the_pod_at_the_next_scan)
+            .exclusive(a_shadow_tries_once_to_replace_a_stale_mirror),
     );
 }
 
@@ -150,4 +151,23 @@ async fn a_broken_edit_ends_the_pod_at_the_next_scan(Rig { sb, .. }: &Rig) {
     dir.write("a.yaml", manifest("default", "web") + "    env: [{name: A, value: 1}]\n");
     eventually_eq("the mirror to be deleted", ["create", "delete"], async || done_to(sb, "web-broken")).await;
     expect(sb, "broken", 1, &[("broken", "spec.containers[0].env[0].value must be a string")]).await;
+}
+
+async fn a_shadow_tries_once_to_replace_a_stale_mirror(Rig { sb, checkers, .. }: &mut Rig) {
+    node(sb, "shadowed").await;
+    let web = manifest("default", "web");
+    let dir = Directory::publish(sb, "--node=shadowed", &[("web.yaml", &web)]).await;
+    eventually("the mirror", async || sb.api().get("v1", "Pod", "default/web-shadowed").await).await;
+    checkers.iter().for_each(|checker| checker.kill());
+    dir.write("web.yaml", web.replace("app:1", "app:2"));
+
+    let shadow = sb.kubebus(["hash-checker", "--shadow"]).start().await;
+    shadow.logged("would delete Pod default/web-shadowed").await;
+    consistently("one dry run", Duration::from_secs(3), async || {
+        let log = sb.control_plane().audit_log();
+        let deletes =
+            log.iter().filter(|call| call["verb"] == "delete" && call["objectRef"]["name"] == "web-shadowed");
+        deletes.count() <= 1
+    })
+    .await;
 }

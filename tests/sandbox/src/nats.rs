@@ -21,12 +21,18 @@ pub(crate) struct NatsOptions {
     pub(crate) nodes: usize,
     pub(crate) jetstream: bool,
     pub(crate) config: String,
+    pub(crate) proxied_routes: bool,
+    pub(crate) max_store: Option<u64>,
 }
 
 /// One NATS server, or a cluster of them. Addresses stay the same across restarts.
 pub struct Nats {
     site: Arc<Site>,
     nodes: Vec<NatsNode>,
+    /// Each proxied route, with the node that dials it and the node that it reaches.
+    routes: Vec<([usize; 2], Proxy)>,
+    /// Nothing listens here.
+    _dead_end: Port,
 }
 
 /// One NATS server.
@@ -59,9 +65,16 @@ impl Snapshot {
 }
 
 impl Nats {
-    pub(crate) fn new(site: &Arc<Site>, program: &Path, options: &NatsOptions) -> Self {
+    pub(crate) async fn new(site: &Arc<Site>, program: &Path, options: &NatsOptions) -> Self {
         let route_ports: Vec<_> = (0..options.nodes).map(|_| Port::reserve()).collect();
-        let routes = json!(route_ports.iter().map(|port| format!("nats://{port}")).collect::<Vec<_>>());
+        let direct = Vec::from_iter(route_ports.iter().map(Port::address));
+        let mut routes = Vec::new();
+        for from in (0..options.nodes).filter(|_| options.proxied_routes) {
+            for to in (0..options.nodes).filter(|to| *to != from) {
+                routes.push(([from, to], Proxy::start(direct[to]).await));
+            }
+        }
+        let dead_end = Port::reserve();
         let node = |(index, route_port): (usize, Port)| {
             let name = format!("nats-{index}");
             let (client_port, monitor_port, store) =
@@ -69,11 +82,26 @@ impl Nats {
             fs::create_dir(&store).expect("make a store");
             let mut config = format!("server_name: {name}\nlisten: {client_port}\nhttp: {monitor_port}\n");
             if options.jetstream {
-                let _ = writeln!(config, "jetstream {{ store_dir: {} }}", json!(store));
+                let limit = options.max_store.map(|bytes| format!(", max_file_store: {bytes}"));
+                let _ = writeln!(
+                    config,
+                    "jetstream {{ store_dir: {}{} }}",
+                    json!(store),
+                    limit.unwrap_or_default()
+                );
             }
             if options.nodes > 1 {
+                let mut cluster = format!("name: sandbox, listen: \"{route_port}\"");
+                let mut peers = direct.clone();
+                if options.proxied_routes {
+                    let own = routes.iter().filter(|([from, _], _)| *from == index);
+                    peers = own.map(|(_, proxy)| proxy.address()).collect();
+                    // Servers tell one another this address, and would use the real one to get round a proxy.
+                    let _ = write!(cluster, ", advertise: \"{dead_end}\"");
+                }
+                let peers = Vec::from_iter(peers.iter().map(|peer| format!("nats://{peer}")));
+                let _ = write!(cluster, ", routes: {}", json!(peers));
                 // Advertised addresses would let a client get round its proxy.
-                let cluster = format!("name: sandbox, listen: \"{route_port}\", routes: {routes}");
                 let _ = writeln!(config, "cluster {{ {cluster}, no_advertise: true }}");
             }
             NatsNode {
@@ -89,8 +117,8 @@ impl Nats {
                 process: Mutex::new(None),
             }
         };
-        let nats =
-            Self { site: site.clone(), nodes: route_ports.into_iter().enumerate().map(node).collect() };
+        let nodes = route_ports.into_iter().enumerate().map(node).collect();
+        let nats = Self { site: site.clone(), nodes, routes, _dead_end: dead_end };
         nats.configure(&options.config);
         nats
     }
@@ -108,6 +136,15 @@ impl Nats {
     /// A new proxy in front of the first node.
     pub async fn proxy(&self) -> Proxy {
         Proxy::start(self.nodes[0].address()).await
+    }
+
+    /// The proxies between one node and these peers. Stalling them all cuts the node off.
+    pub fn routes(&self, node: usize, peers: &[usize]) -> Vec<&Proxy> {
+        assert!(!self.routes.is_empty(), "this sandbox was built without proxied_routes()");
+        let joins = |ends: &[usize; 2]| {
+            peers.iter().any(|peer| *peer != node && ends.contains(&node) && ends.contains(peer))
+        };
+        self.routes.iter().filter(|(ends, _)| joins(ends)).map(|(_, proxy)| proxy).collect()
     }
 
     /// Replaces the extra configuration, from each node's next start or SIGHUP.
@@ -142,9 +179,7 @@ impl Nats {
     /// Kills every node, and starts it again with nothing stored.
     pub async fn wipe(&self) {
         self.kill();
-        for node in &self.nodes {
-            fs::remove_dir_all(&node.store).and_then(|()| fs::create_dir(&node.store)).expect("wipe a store");
-        }
+        self.nodes.iter().for_each(NatsNode::empty_store);
         self.start().await;
     }
 
@@ -191,6 +226,29 @@ impl NatsNode {
         let text =
             http_get(&format!("http://{}/{page}", self.monitor_port)).await.expect("a monitoring page");
         serde_json::from_str(&text).expect("JSON from the monitoring port")
+    }
+
+    /// Whether a page of its monitoring port, such as `/healthz`, succeeds.
+    pub async fn passes(&self, probe: &str) -> bool {
+        http_get(&format!("http://{}{probe}", self.monitor_port)).await.is_ok()
+    }
+
+    /// Removes all that it stores. It must be down.
+    pub fn empty_store(&self) {
+        fs::remove_dir_all(&self.store).and_then(|()| fs::create_dir(&self.store)).expect("wipe a store");
+    }
+
+    /// Cuts each file of messages in half, as a disk that lost power might. It must be down.
+    pub fn tear_store(&self) {
+        let mut paths = vec![self.store.clone()];
+        while let Some(path) = paths.pop() {
+            if let Ok(entries) = fs::read_dir(&path) {
+                paths.extend(entries.flatten().map(|entry| entry.path()));
+            } else if path.extension().is_some_and(|extension| extension == "blk") {
+                let file = fs::File::options().write(true).open(&path).expect("open a block");
+                file.metadata().and_then(|found| file.set_len(found.len() / 2)).expect("cut a block");
+            }
+        }
     }
 
     /// Starts it if it is down, and waits until it takes clients. Its cluster may still lack a leader.

@@ -86,6 +86,18 @@ impl Builder {
         self
     }
 
+    /// Puts a proxy on each route between NATS servers, for [`Nats::routes`].
+    pub fn proxied_routes(mut self) -> Self {
+        self.nats.proxied_routes = true;
+        self
+    }
+
+    /// Limits what each NATS server stores. Unlike an account's limit, this one cannot be seen by clients.
+    pub fn nats_max_store(mut self, bytes: u64) -> Self {
+        self.nats.max_store = Some(bytes);
+        self
+    }
+
     /// Runs NATS without JetStream.
     pub fn without_jetstream(mut self) -> Self {
         self.nats.jetstream = false;
@@ -116,7 +128,7 @@ impl Builder {
             self =
                 self.nats_config(&format!("tls {{ cert_file: {}, key_file: {} }}", json!(cert), json!(key)));
         }
-        let nats = Nats::new(&site, &nats_server.join("nats-server"), &self.nats);
+        let nats = Nats::new(&site, &nats_server.join("nats-server"), &self.nats).await;
         let control_plane =
             kubernetes.as_ref().map(|bin| ControlPlane::start(&site, &authority, bin, &self.control_plane));
         let ((), control_plane) = tokio::join!(nats.start(), OptionFuture::from(control_plane));
@@ -147,7 +159,13 @@ impl Sandbox {
             kubebus: None,
             with_control_plane: true,
             control_plane: ControlPlaneOptions::default(),
-            nats: NatsOptions { nodes: 1, jetstream: true, config: String::new() },
+            nats: NatsOptions {
+                nodes: 1,
+                jetstream: true,
+                config: String::new(),
+                proxied_routes: false,
+                max_store: None,
+            },
             nats_tls: false,
         }
     }
