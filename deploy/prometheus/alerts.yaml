@@ -13,6 +13,25 @@ groups:
         annotations:
           summary: "No replica of {{ $labels.service_name }} can be scraped."
 
+      - alert: KubebusReplicaImpaired
+        expr: sum by (namespace, identity) (kubebus_replica_impaired) > 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} replicas of {{ $labels.identity }} cannot do their work."
+
+      - alert: KubebusNatsServerCutOff
+        expr: sum by (namespace) (increase(kubebus_nats_moves_total[15m])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "Clients left a NATS server that could not serve them."
+
+      - alert: KubebusFeedTooLarge
+        expr: sum by (namespace) (increase(kubebus_feed_evictions_total[15m])) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "A feed does not fit in NATS's store."
+
       - alert: KubebusFeedStalled
         expr: max by (namespace, worker, feed) (kubebus_cache_stalled) == 1
         for: 15s
@@ -62,6 +81,13 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Passes of {{ $labels.worker }} keep failing."
+
+      - alert: KubebusKeysFailing
+        expr: sum by (namespace, worker) (kubebus_keys_failing) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.worker }} keeps failing for {{ $value }} keys."
 
   - name: kubebus-writer
     rules:

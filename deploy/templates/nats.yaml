@@ -94,7 +94,8 @@ spec:
             - {name: monitor, containerPort: 8222}
           # The whole check holds a rollout until this server has caught up on every stream.
           startupProbe: {httpGet: {path: /healthz, port: monitor}, periodSeconds: 5, timeoutSeconds: 5, failureThreshold: 180}
-          readinessProbe: {httpGet: {path: "/healthz?js-server-only=true", port: monitor}, timeoutSeconds: 5}
+          # This one fails on a server that is cut off from its peers, which takes it out of the Service.
+          readinessProbe: {httpGet: {path: "/healthz?js-meta-only=true", port: monitor}, timeoutSeconds: 5}
           livenessProbe: {httpGet: {path: "/healthz?js-enabled-only=true", port: monitor}, timeoutSeconds: 5, failureThreshold: 6}
           resources: {{ toJson $nats.resources }}
           securityContext: {{ include "kubebus.containerSecurity" . }}

@@ -194,22 +194,30 @@ impl Reconcile for Driver {
             plan = plan.again_in(Duration::ZERO);
         }
         // One pod that cannot be written does not delay the others.
-        let mut outcome = Ok(());
+        let mut refusals = Vec::new();
         for action in actions.into_iter().take(MAX_CALLS) {
-            outcome = outcome.and(act(cx, action, &objects, &mut kept.memory).await);
-            if let Err(refusal @ Refusal { code: Code::Timeout | Code::Busy | Code::Deposed, .. }) = outcome {
-                return Err(refusal.into());
+            match act(cx, action, &objects, &mut kept.memory).await {
+                Err(refusal @ Refusal { code: Code::Timeout | Code::Busy | Code::Deposed, .. }) => {
+                    return Err(refusal.into());
+                }
+                outcome => refusals.extend(outcome.err()),
             }
         }
-        if let Some(refusal) = outcome.as_ref().err().filter(|refusal| !refusal.code.is_stale_read()) {
-            report.findings.push(Finding::cannot_tell(node, format!("a write failed: {refusal}")));
+        // A lost race mends itself, so any other refusal says more.
+        refusals.sort_by_key(|refusal| refusal.code.is_stale_read());
+        if refusals.first().is_some_and(|refusal| !refusal.code.is_stale_read()) {
+            let failed = refusals.iter().filter(|refusal| !refusal.code.is_stale_read());
+            report.findings.extend(
+                failed.map(|refusal| Finding::cannot_tell(node, format!("a write failed: {refusal}"))),
+            );
+            report.findings.dedup();
             kept.posted = Some(checker.reports.post(node, report, alarms));
         }
         for alarm in events.iter().take(MAX_CALLS) {
             announce(cx, alarm, &objects).await?;
             kept.memory.announced(alarm);
         }
-        Ok(outcome.map(|()| plan)?)
+        refusals.into_iter().next().map_or(Ok(plan), |refusal| Err(refusal.into()))
     }
 }
 

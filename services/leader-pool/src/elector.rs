@@ -237,7 +237,13 @@ impl Elector {
             tracing::warn!(attempt = self.failures, "{problem}");
         }
         let ceiling = if transient { self.call_time() / 3 } else { Duration::from_secs(5) };
-        let wait = delay_after(self.failures, FIRST_RETRY, ceiling, 0.0).max(refusal.retry_after());
+        // A server that is stopping asks for a wait that would cost the pool its leader, so a lone 429 is not obeyed.
+        let asked = if self.failures > 1 || refusal.code != Code::Busy {
+            refusal.retry_after()
+        } else {
+            Duration::ZERO
+        };
+        let wait = delay_after(self.failures, FIRST_RETRY, ceiling, 0.0).max(asked);
         let lasting = !transient || self.failures >= LASTING;
         self.election.failed(lasting.then_some(problem), Instant::now() + wait);
     }

@@ -11,6 +11,8 @@ use sha2::{Digest, Sha256};
 const HOLDER: &str = "kubebus/lease-renewer";
 /// Short enough that a call lost with a writer can be repeated well within one interval.
 pub(crate) const CALL_TIME: Duration = Duration::from_secs(4);
+/// For a Lease whose writes are slow, as behind a webhook that hangs. The API server gives a write 34 s.
+pub(crate) const SLOW_CALL_TIME: Duration = Duration::from_secs(35);
 
 pub(crate) fn target(node: &str) -> Target {
     Target::new("coordination.k8s.io/v1", "Lease", "kube-node-lease", node)

@@ -76,6 +76,9 @@ struct Memory {
     own: Option<String>,
     /// The spec last read, and when it was first seen so. Another holder's expiry counts from then.
     unchanged: Option<(String, Instant)>,
+    /// How many writes of the Lease in a row timed out or were slow. The Lease was read between them, so after
+    /// two it is the write that is slow, and not the writer that is gone.
+    slow_writes: u32,
 }
 
 impl Memory {
@@ -111,7 +114,7 @@ impl Renewer {
         match (write, self.other_writes.try_acquire()) {
             (None, _) => {}
             (Some(_), Err(_)) => retry = DEFERRAL,
-            (Some(write), Ok(_room)) => match cx.send(write.within(lease::CALL_TIME)).await {
+            (Some(write), Ok(_room)) => match cx.send(write).await {
                 Ok(_) => {}
                 Err(refusal) if refusal.code.is_stale_read() => retry = DEFERRAL / 10,
                 Err(refusal) if refusal.code.is_transient() => retry = DEFERRAL.max(refusal.retry_after()),
@@ -168,14 +171,23 @@ impl Reconcile for Renewer {
                 Step::Current => lease,
                 Step::Renew(intent) | Step::Acquire(intent) => {
                     let mut body = intent.body.clone();
+                    let intent =
+                        if memory.slow_writes >= 2 { intent.within(lease::SLOW_CALL_TIME) } else { intent };
+                    let began = Instant::now();
                     match cx.send(intent).await {
                         Ok(done) => {
+                            memory.slow_writes *= u32::from(began.elapsed() >= lease::CALL_TIME);
                             body["metadata"]["uid"] = done.uid.into();
                             body["metadata"]["resourceVersion"] = done.resource_version.into();
                             Some(body)
                         }
                         Err(refusal) if matches!(refusal.code, Code::Conflict | Code::AlreadyExists) => {
                             continue;
+                        }
+                        Err(refusal) if refusal.code == Code::Timeout => {
+                            memory.slow_writes = memory.slow_writes.saturating_add(1);
+                            memory.own = None;
+                            return Err(refusal.into());
                         }
                         Err(refusal) => {
                             memory.own.take_if(|_| !refusal.code.is_transient());
@@ -190,7 +202,8 @@ impl Reconcile for Renewer {
                     return Ok(self.finish(cx, Some(node.warning("LeaseHeldByKubelet", message))).await);
                 }
             };
-            *memory = Memory { own: written.map(|lease| lease.to_string()), unchanged: None };
+            memory.own = written.map(|lease| lease.to_string());
+            memory.unchanged = None;
             return Ok(self.finish(cx, self.status_write(&node, cx)).await);
         }
         Err(Halt::failed("the Lease keeps changing"))

@@ -7,6 +7,7 @@ mod doctor;
 mod kinds;
 mod object;
 mod relay;
+mod room;
 mod source;
 mod wants;
 
@@ -19,7 +20,7 @@ use kubebus_kube::{Api, Identity};
 use kubebus_protocol::{ClaimRef, Done, Profile, Spread};
 use tokio::time::{Instant, MissedTickBehavior};
 
-use crate::wants::Wants;
+use crate::{room::Room, wants::Wants};
 
 /// The watcher's own flags.
 #[derive(Clone, Debug, clap::Args)]
@@ -30,6 +31,9 @@ pub struct Options {
     /// How long a feed outlives the last worker that wanted it
     #[arg(long, env = "KUBEBUS_RETIRE_AFTER", default_value = "10m", value_parser = duration_within("5s"..), value_name = "DURATION")]
     pub retire_after: Duration,
+    /// The most that one feed may store in NATS, in MiB; a larger feed is unknown to its readers
+    #[arg(long, env = "KUBEBUS_MAX_FEED_MIB", default_value_t = 4096, value_parser = clap::value_parser!(u32).range(1..), value_name = "N")]
+    pub max_feed_mib: u32,
 }
 
 /// Runs one replica until the host shuts down. It answers `kubebus doctor` for the built-in workers.
@@ -58,11 +62,13 @@ pub async fn run_with(
         bus.answer("checkup", move |checkup| doctor::run(for_doctor.clone(), profiles, checkup)),
     ];
     let wants = Wants::new(kubernetes.allow_kinds, options.retire_after);
-    let watcher = Watcher { api, bus, wants, relays: BTreeMap::new() };
+    let room = Room::new(bus.clone(), options.max_feed_mib);
+    let watcher = Watcher { api, room: room.clone(), bus, wants, relays: BTreeMap::new() };
     started.pass();
     let result = tokio::select! {
         () = host.shutdown.cancelled() => Ok(()),
         error = identity.keep(&member) => Err(error),
+        never = room.keep() => match never {},
         result = watcher.serve(&member, options.retire_after) => result,
     };
     member.leave().await;
@@ -72,6 +78,7 @@ pub async fn run_with(
 struct Watcher {
     api: Api,
     bus: Bus,
+    room: Room,
     wants: Wants,
     relays: BTreeMap<String, (ClaimRef, Task)>,
 }
@@ -86,6 +93,7 @@ impl Watcher {
         let mut sweeps = tokio::time::interval((retire_after / 4).min(Duration::from_secs(30)));
         sweeps.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let mut _sweeping = None;
+        let mut duty = std::pin::pin!(member.keep_duty(claims.roster()));
         loop {
             tokio::select! {
                 Some(message) = requests.next() => {
@@ -100,6 +108,7 @@ impl Watcher {
                     self.bus.reply(reply, answer.map(|_| Done::default())).await;
                 }
                 Ok(()) = owned.changed() => self.relay(&owned.borrow_and_update()),
+                never = &mut duty => match never {},
                 _ = sweeps.tick() => {
                     let standing = standing.borrow().clone();
                     let listening = if standing.is_acting() { standing.steady_since.elapsed() } else { Duration::ZERO };
@@ -119,7 +128,7 @@ impl Watcher {
             if !self.relays.contains_key(id)
                 && let Some(wanted) = self.wants.get(id)
             {
-                let relay = relay::run(self.api.clone(), self.bus.clone(), claim.clone(), wanted.clone());
+                let relay = relay::run(self.api.clone(), self.room.clone(), claim.clone(), wanted.clone());
                 self.relays.insert(id.clone(), (claim.reference().clone(), Task::spawn("relay", relay)));
             }
         }

@@ -32,6 +32,11 @@ use crate::{
     serve::Server,
 };
 
+/// A replica that cannot reach the API server gets its share of the Leases' renewals until it knows, so it must
+/// know soon. Giving up its work costs nothing.
+const PROBE_INTERVAL: Duration = Duration::from_secs(1);
+const PROBE_PATIENCE: Duration = Duration::from_millis(2500);
+
 /// Runs one replica for the built-in workers, until the host shuts down.
 pub async fn run(host: Host, options: Options, kubernetes: kubebus_kube::Options) -> Result<(), Error> {
     run_with(host, options, kubernetes, kubebus_profiles::BUILT_IN).await
@@ -51,7 +56,7 @@ pub async fn run_with(
     let Some(identity) = established.transpose()? else { return Ok(()) };
     // Writers own no claims. They are members so that operators can see them, and revoke one another.
     let member = Member::join(&bus, host.member, env!("CARGO_PKG_VERSION"), false, &host.health);
-    let _revoking = Claims::start(&member, Spread::Independent);
+    let revoking = Claims::start(&member, Spread::Independent);
 
     let policy = Policy::new(&options, kubernetes.allow_kinds, profiles);
     let for_doctor = (api.clone(), policy.clone());
@@ -59,7 +64,7 @@ pub async fn run_with(
     let (recorder, auditing) = Recorder::start(bus.clone(), options.audit_age);
     let (guards, alarms) = Guards::new(bus.clone(), options.guards.clone().with_defaults(profiles));
     let pipeline = Arc::new(Pipeline::new(&bus, &api, &options, policy, guards, recorder));
-    let mut holds = HoldSync::start(&pipeline.guards, api, &member).await?;
+    let mut holds = HoldSync::start(&pipeline.guards, api, &member, revoking.roster().clone()).await?;
     if host.shutdown.run_until_cancelled(holds.load(&started)).await.is_none() {
         member.leave().await;
         return Ok(());
@@ -72,7 +77,8 @@ pub async fn run_with(
         never = pipeline.recorder.traffic.publish(&member) => match never {},
         never = holds.run() => match never {},
         never = pipeline.raise(alarms) => match never {},
-        error = identity.keep(&member) => Err(error),
+        never = member.keep_duty(revoking.roster()) => match never {},
+        error = identity.keep_asking(&member, PROBE_INTERVAL, PROBE_PATIENCE) => Err(error),
     };
     server.stop(result.is_ok()).await;
     // The audit task ends once the pipeline is gone and its last records are stored.

@@ -118,8 +118,10 @@ impl Pipeline {
         let intent = &request.intent;
         validate(intent)?;
         self.policy.kinds.check(intent.target.group(), &intent.target.kind)?;
+        // In this order, an intent that the queue refuses costs its worker no budget.
+        let ticket = self.lanes.enter(worker, request, *weight)?;
         self.guards.admit(worker, intent)?;
-        self.lanes.of(request).enter(worker, *weight)
+        Ok(ticket)
     }
 
     async fn carry_out(self: Arc<Self>, incoming: Incoming, ticket: Ticket) {
@@ -131,22 +133,22 @@ impl Pipeline {
         let mut diff = None;
 
         let steps = async {
-            let _slot = ticket.turn().await?;
+            let mut slot = ticket.turn().await?;
             // These two come after the wait, so that they judge by the latest state.
             self.fence.check(worker, request.claim.as_ref()).await?;
             findings = self.guards.before(&self.executor, &self.earlier, &caller, intent).await?;
             let outcome = self.call(&caller, request, &mut diff).await;
             // An eviction's 429 is about one pod's disruption budget, not about the server's load.
-            if let Err(refusal) = &outcome
-                && refusal.code == Code::Busy
-                && intent.subresource != "eviction"
-            {
-                ticket.throttle(refusal.retry_after());
-            }
+            let throttled = outcome.as_ref().err().filter(|refusal| refusal.code == Code::Busy);
+            slot.throttle = throttled.filter(|_| intent.subresource != "eviction").map(Refusal::retry_after);
             outcome
         };
         let late = |_| Err(refusal!(Timeout, "not done within {:?}", intent.timeout()));
-        let outcome = timeout_at(caller.deadline, steps).await.unwrap_or_else(late);
+        let outcome = tokio::select! {
+            outcome = timeout_at(caller.deadline, steps) => outcome.unwrap_or_else(late),
+            // Another replica can do it, so the worker need not wait for the deadline.
+            () = self.bus.off_duty() => Err(refusal!(Unavailable, "this writer cannot reach the API server")),
+        };
         drop(ticket);
 
         self.guards.after(worker, intent, findings, &outcome, diff.as_ref()).await;

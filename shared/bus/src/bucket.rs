@@ -6,10 +6,10 @@ use async_nats::{
     header::{NATS_EXPECTED_LAST_SUBJECT_SEQUENCE, NATS_MESSAGE_TTL},
     jetstream::stream::{Config, DiscardPolicy},
 };
-use kubebus_protocol::{Code, Done, Name, Refusal, codec, guard::SHADOW_SECTION};
+use kubebus_protocol::{Code, Done, Name, Refusal, codec, guard::SHADOW_SECTION, header::PROTOCOL};
 use serde::{Serialize, de::DeserializeOwned};
 
-use crate::{Bus, Delivery, Error, Replay, Role, jetstream::TIMEOUT, protocol_headers};
+use crate::{Bus, Delivery, Error, Replay, Role, header, jetstream::TIMEOUT, protocol_headers};
 
 /// A value and the revision that stored it.
 #[derive(Clone, Debug)]
@@ -18,6 +18,15 @@ pub struct Entry<T> {
     pub value: T,
     /// Its revision, for compare-and-set.
     pub revision: u64,
+}
+
+/// Decodes an entry, unless it is of another protocol version. One with no version is of the first.
+pub(crate) fn read_value<T: DeserializeOwned>(
+    version: Option<&str>,
+    payload: &[u8],
+) -> Result<T, codec::Error> {
+    codec::check_version(version.or(Some("1")))?;
+    codec::decode(payload)
 }
 
 /// A bucket that keeps the last value of each key. Keys are subject tokens joined by dots: build them
@@ -65,6 +74,15 @@ impl Bucket {
     /// The same bucket, with another deadline for its writes.
     pub fn within(self, timeout: Duration) -> Self {
         Self { timeout, ..self }
+    }
+
+    pub(crate) fn bus(&self) -> &Bus {
+        &self.bus
+    }
+
+    /// The same bucket, reached over another connection.
+    pub(crate) fn over(&self, bus: Bus) -> Self {
+        Self { bus, ..self.clone() }
     }
 
     /// The same bucket, whose writes expire. Readers are not told of an expiry.
@@ -122,9 +140,9 @@ impl Bucket {
     /// Reads a key. The answer may be stale; a compare-and-set on its revision succeeds only if it is not.
     pub async fn get<T: DeserializeOwned>(&self, key: &str) -> Result<Option<Entry<T>>, Error> {
         let stored = self.bus.last_on(&self.stream, &format!("{}{key}", self.prefix)).await?;
-        stored
-            .map(|stored| Ok(Entry { value: codec::decode(&stored.payload)?, revision: stored.sequence }))
-            .transpose()
+        let Some(stored) = stored else { return Ok(None) };
+        let value = read_value(header(Some(&stored.headers), PROTOCOL), &stored.payload)?;
+        Ok(Some(Entry { value, revision: stored.sequence }))
     }
 
     pub(crate) async fn replay(&self, patterns: &[impl Display]) -> Result<Replay, Error> {

@@ -14,7 +14,7 @@ use tokio::{
 };
 use tokio_util::sync::CancellationToken;
 
-use crate::{Member, Roster, Standing, Task, Verdict, View};
+use crate::{Error, Member, Roster, Standing, Task, Verdict, View, roster::ENDED_KEPT};
 
 /// How often silence is looked for when nothing else happens.
 const TICK: Duration = Duration::from_millis(200);
@@ -74,6 +74,7 @@ pub type Owned = BTreeMap<String, Claim>;
 pub struct Claims {
     wanted: watch::Sender<BTreeSet<String>>,
     owned: watch::Receiver<Owned>,
+    roster: Roster,
     _task: Task,
 }
 
@@ -82,8 +83,9 @@ impl Claims {
     pub fn start(member: &Member, spread: Spread) -> Self {
         let (wanted, wanted_changes) = watch::channel(BTreeSet::new());
         let (publish, owned) = watch::channel(Owned::new());
+        let roster = Roster::follow(member.bucket().clone());
         let balancer = Balancer {
-            roster: Roster::follow(member.bucket().clone()),
+            roster: roster.clone(),
             member: member.clone(),
             spread,
             wanted: wanted_changes,
@@ -93,12 +95,17 @@ impl Claims {
             share_inputs: Vec::new(),
             dropped: Arc::default(),
         };
-        Self { wanted, owned, _task: Task::spawn("claims", balancer.run()) }
+        Self { wanted, owned, roster, _task: Task::spawn("claims", balancer.run()) }
     }
 
     /// Sets the claims to be spread over the members.
     pub fn want(&self, names: BTreeSet<String>) {
         self.wanted.send_if_modified(|wanted| std::mem::replace(wanted, names) != *wanted);
+    }
+
+    /// The members among which the claims are spread.
+    pub fn roster(&self) -> &Roster {
+        &self.roster
     }
 
     /// The claims owned, and their changes.
@@ -136,14 +143,24 @@ struct Move {
     take: bool,
 }
 
-/// What to take and release. `busy` claims are owned or being finished, and stay as they are.
-fn moves(view: &View, me: &str, share: &BTreeSet<String>, busy: impl Fn(&str) -> bool) -> Vec<Move> {
+/// What to take and release. `busy` claims are owned or being finished, and stay as they are. A claim that is
+/// not `wanted` is released for an owner that has ended, too.
+fn moves(
+    view: &View,
+    me: &str,
+    share: &BTreeSet<String>,
+    wanted: &BTreeSet<String>,
+    busy: impl Fn(&str) -> bool,
+) -> Vec<Move> {
     let takes = share.iter().filter_map(|name| {
         let Some(seen) = view.claims.get(name) else { return Some((name, 0, true)) };
         let owner = seen.entry.member.as_str();
         (owner.is_empty() || owner == me || view.has_ended(owner)).then_some((name, seen.revision, true))
     });
-    let surplus = view.claims.iter().filter(|(name, seen)| seen.entry.member == me && !share.contains(*name));
+    let surplus = view.claims.iter().filter(|(name, seen)| match seen.entry.member.as_str() {
+        owner if owner == me => !share.contains(*name),
+        owner => !wanted.contains(*name) && view.has_ended(owner),
+    });
     let all = takes.chain(surplus.map(|(name, seen)| (name, seen.revision, false)));
     all.filter(|(name, ..)| !busy(name))
         .map(|(name, revision, take)| Move { name: name.clone(), revision, take })
@@ -217,16 +234,28 @@ impl Balancer {
         if doubtful || !view.synced || !me.is_acting() {
             return Vec::new();
         }
-        moves(view, &me.id, &self.share, |name| self.taken.contains_key(name))
+        moves(view, &me.id, &self.share, &self.wanted.borrow(), |name| self.taken.contains_key(name))
+    }
+
+    async fn store(&self, Move { name, revision, take }: &Move, me: &str) -> Result<u64, Error> {
+        let key = format!("{CLAIM_PREFIX}{name}");
+        let entry = ClaimEntry::held_by(if *take { me } else { "" });
+        let mut bucket = self.member.bucket().clone();
+        if !take && !self.wanted.borrow().contains(name) {
+            bucket = bucket.expiring(ENDED_KEPT);
+        }
+        let is_released =
+            self.roster.view().borrow().claims.get(name).is_some_and(|seen| seen.entry.member.is_empty());
+        match bucket.update(&key, &entry, *revision).await {
+            // It may have expired, which no reader is told.
+            Err(Error::Conflict) if *take && is_released => bucket.update(&key, &entry, 0).await,
+            stored => stored,
+        }
     }
 
     /// Says whether every move succeeded. One that did not is planned again from the next view.
     async fn make(&mut self, moves: Vec<Move>, me: &Standing, loads: u64) -> bool {
-        let results = join_all(moves.iter().map(|step| async {
-            let entry = ClaimEntry::held_by(if step.take { &me.id } else { "" });
-            self.member.bucket().update(&format!("{CLAIM_PREFIX}{}", step.name), &entry, step.revision).await
-        }))
-        .await;
+        let results = join_all(moves.iter().map(|step| self.store(step, &me.id))).await;
         let succeeded = results.iter().all(Result::is_ok);
         let mut gained = Owned::new();
         for (Move { name, take, .. }, result) in moves.into_iter().zip(results) {
@@ -266,14 +295,21 @@ mod tests {
             ("claim.released", json!({"member": ""})),
             ("claim.surplus", json!({"member": "me"})),
             ("claim.finishing", json!({"member": "me"})),
+            ("claim.unwanted", json!({"member": "dead"})),
         ]);
         let share = ["new", "of-live", "of-dead", "of-missing", "released"].map(String::from).into();
-        let planned = moves(&view, "me", &share, |name| name == "finishing");
+        let planned = moves(&view, "me", &share, &share, |name| name == "finishing");
         let planned: Vec<_> =
             planned.iter().map(|step| (step.name.as_str(), step.revision, step.take)).collect();
         assert_eq!(
             planned,
-            [("new", 0, true), ("of-dead", 4, true), ("released", 6, true), ("surplus", 7, false)]
+            [
+                ("new", 0, true),
+                ("of-dead", 4, true),
+                ("released", 6, true),
+                ("surplus", 7, false),
+                ("unwanted", 9, false)
+            ]
         );
     }
 }

@@ -8,7 +8,10 @@ use std::{
     time::Duration,
 };
 
-use async_nats::{Client, ConnectErrorKind, Event, HeaderMap, Message, RequestErrorKind, ServerAddr};
+use async_nats::{
+    Client, ConnectErrorKind, Event, HeaderMap, Message, ReconnectToServer, RequestErrorKind, Server,
+    ServerAddr,
+};
 use bytes::Bytes;
 use kubebus_protocol::{
     Code, Name, Refusal, Reply, Subjects, VERSION, codec,
@@ -39,10 +42,15 @@ struct Inner {
     subjects: Subjects,
     identity: Name,
     role: Role,
-    replicas: Option<u8>,
+    options: Options,
     shadow: AtomicBool,
     /// Counts disconnections.
     breaks: watch::Receiver<u64>,
+    /// Changes whenever NATS refuses a message for lack of space.
+    overflows: watch::Sender<()>,
+    on_duty: watch::Sender<bool>,
+    /// Makes the next reconnection go to a random server.
+    is_moving: Arc<AtomicBool>,
 }
 
 /// The value of a header.
@@ -91,6 +99,12 @@ impl Bus {
         Self::attempt(options, identity, Role::Worker, Arc::new(Health::default().check("NATS"))).await
     }
 
+    /// Makes a second connection like this one.
+    pub(crate) async fn connect_again(&self) -> Result<Self, Error> {
+        let check = Arc::new(Health::default().check("NATS"));
+        Self::attempt(&self.0.options, self.identity().as_str(), self.role(), check).await
+    }
+
     async fn attempt(
         options: &Options,
         identity: &str,
@@ -114,6 +128,13 @@ impl Bus {
             }
             std::future::ready(())
         };
+        // The client prefers the servers that have never failed it, which may be just the one to leave.
+        let is_moving = Arc::<AtomicBool>::default();
+        let moving = is_moving.clone();
+        let choose_server = move |servers: Vec<Server>, _| {
+            let chosen = fastrand::choice(servers).filter(|_| moving.swap(false, Ordering::AcqRel));
+            std::future::ready(chosen.map(|server| ReconnectToServer { addr: server.addr, delay: None }))
+        };
         let connecting = options
             .credentials(&servers)?
             .name(format!("kubebus {identity}"))
@@ -126,6 +147,7 @@ impl Bus {
             .reconnect_delay_callback(|attempts| {
                 Duration::from_millis(50 * attempts.saturating_sub(1).min(20) as u64)
             })
+            .reconnect_to_server_callback(choose_server)
             .event_callback(on_event)
             .connect(servers.clone());
         let client = connecting.await.map_err(|source| match source.kind() {
@@ -139,9 +161,12 @@ impl Bus {
             subjects,
             identity,
             role,
-            replicas: options.nats_replicas,
+            options: options.clone(),
             shadow: AtomicBool::new(false),
             breaks,
+            overflows: watch::Sender::new(()),
+            on_duty: watch::Sender::new(true),
+            is_moving,
         }));
         bus.check_server().await?;
         check.pass();
@@ -190,7 +215,27 @@ impl Bus {
     }
 
     pub(crate) fn replicas(&self) -> u8 {
-        self.0.replicas.unwrap_or_else(|| if self.client().server_info().cluster.is_some() { 3 } else { 1 })
+        self.0
+            .options
+            .nats_replicas
+            .unwrap_or_else(|| if self.client().server_info().cluster.is_some() { 3 } else { 1 })
+    }
+
+    pub(crate) fn duty(&self) -> &watch::Sender<bool> {
+        &self.0.on_duty
+    }
+
+    pub(crate) fn is_moving(&self) -> &AtomicBool {
+        &self.0.is_moving
+    }
+
+    pub(crate) fn note_overflow(&self) {
+        self.0.overflows.send_replace(());
+    }
+
+    /// Completes the next time that NATS refuses a message of this connection for lack of space.
+    pub async fn overflow(&self) {
+        _ = self.0.overflows.subscribe().changed().await;
     }
 
     /// A receiver that changes at the next disconnection.

@@ -1,6 +1,6 @@
 //! What can go wrong on the bus.
 
-use async_nats::ConnectError;
+use async_nats::{ConnectError, jetstream::ErrorCode};
 use kubebus_protocol::{Refusal, codec, names::InvalidName};
 
 /// A failed use of the bus. Trying again may mend any but the first four variants.
@@ -82,6 +82,12 @@ impl Error {
     /// Any other failure of the NATS client.
     pub fn nats(error: impl Into<async_nats::Error>) -> Self {
         Self::Nats(error.into())
+    }
+
+    /// Whether NATS stored nothing because the account or the server has no space left.
+    pub fn is_store_full(&self) -> bool {
+        let full = [ErrorCode::ACCOUNT_RESOURCES_EXCEEDED, ErrorCode::INSUFFICIENT_RESOURCES];
+        matches!(self, Self::JetStream { code, .. } if full.contains(&ErrorCode(*code)))
     }
 }
 

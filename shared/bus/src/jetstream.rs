@@ -35,6 +35,8 @@ pub struct StreamState {
     pub messages: u64,
     /// The sequence of the last message ever stored.
     pub last_seq: u64,
+    /// The size of one copy.
+    pub bytes: u64,
 }
 
 /// A message read by subject.
@@ -130,7 +132,7 @@ impl Bus {
     /// How much a stream holds.
     pub async fn stream_state(&self, name: &str) -> Result<StreamState, Error> {
         let stream::Info { state, .. } = self.api(&format!("STREAM.INFO.{name}"), "").await?;
-        Ok(StreamState { messages: state.messages, last_seq: state.last_sequence })
+        Ok(StreamState { messages: state.messages, last_seq: state.last_sequence, bytes: state.bytes })
     }
 
     /// The streams with a subject that matches `subjects`.
@@ -202,7 +204,13 @@ impl Bus {
         timeout: Duration,
     ) -> Result<u64, Error> {
         match self.exchange(subject, headers, payload, timeout).await {
-            Ok(answer) => Ok(parse::<PublishAck>(&answer.payload)?.sequence),
+            Ok(answer) => {
+                let stored = parse::<PublishAck>(&answer.payload);
+                if stored.as_ref().is_err_and(Error::is_store_full) {
+                    self.note_overflow();
+                }
+                Ok(stored?.sequence)
+            }
             Err(Error::NoResponders(_)) => Err(Error::NoStream),
             Err(error) => Err(error),
         }

@@ -6,8 +6,14 @@
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
-use kubebus_protocol::{MemberEntry, MemberState, member::MEMBER_PREFIX};
-use kubebus_telemetry::{Check, Health};
+use kubebus_protocol::{
+    MemberEntry, MemberState,
+    member::{IMPAIRED, MEMBER_PREFIX},
+};
+use kubebus_telemetry::{
+    Check, Health,
+    metrics::{self, KeyValue},
+};
 use parking_lot::Mutex;
 use tokio::{
     sync::{Notify, watch},
@@ -15,7 +21,16 @@ use tokio::{
 };
 use tokio_util::sync::CancellationToken;
 
-use crate::{Bucket, Bus, Error, MemberOptions, Roster, Task, View, random_id, roster::ENDED_KEPT};
+use crate::{
+    Bucket, Bus, Error, MemberOptions, Roster, Task, View, cut_off::MOVES, random_id, roster::ENDED_KEPT,
+};
+
+/// How long failing renewals are looked into every second. After that it is every ten.
+const FRESH_TROUBLE: Duration = Duration::from_secs(30);
+
+metrics::declare! {
+    IS_IMPAIRED = gauge("kubebus.replica.impaired", "1 while a replica cannot do its job, and leaves it to others");
+}
 
 /// A member's state as it knows it.
 #[derive(Clone, Debug)]
@@ -67,6 +82,9 @@ struct Shared {
     timeout: Duration,
     entry: Mutex<MemberEntry>,
     standing: watch::Sender<Standing>,
+    /// Whether its last renewal failed.
+    failing: watch::Sender<bool>,
+    cold: watch::Sender<bool>,
     renew_now: Notify,
     leaving: CancellationToken,
     left: CancellationToken,
@@ -79,7 +97,10 @@ impl Member {
         entry.version = version.into();
         entry.cold = cold;
         let check = health.check(format!("{}: member", bus.identity()));
-        Self::start(Bucket::of(bus, bus.identity()), MEMBER_PREFIX.into(), options, entry, check)
+        let member =
+            Self::start(Bucket::of(bus, bus.identity()), MEMBER_PREFIX.into(), options, entry, check);
+        member.set_impairment(None);
+        member
     }
 
     /// Joins a bucket that others share, under the key `member.<group>.<id>`, so that NATS permissions
@@ -110,6 +131,8 @@ impl Member {
             bucket: bucket.within((timeout * 2 / 5).min(Duration::from_secs(2))),
             prefix,
             timeout,
+            cold: watch::Sender::new(entry.cold),
+            failing: watch::Sender::new(false),
             entry: Mutex::new(entry),
             standing: watch::Sender::new(Standing::new(false)),
             renew_now: Notify::new(),
@@ -135,16 +158,37 @@ impl Member {
         &self.shared.bucket
     }
 
-    /// Says that the member's caches are loaded.
+    /// Says that the member can do its job: its caches are loaded, and it is not impaired.
     pub fn warm(&self) {
-        if std::mem::take(&mut self.shared.entry.lock().cold) {
+        self.set_impairment(None);
+        self.set_cold(false);
+    }
+
+    /// Says that the member cannot do its job for now, so that its work passes to one that can.
+    pub fn cool(&self) {
+        self.set_cold(true);
+    }
+
+    /// As [`Self::cool`], with the cause, which `kubebus doctor` shows until [`Self::warm`] is called.
+    pub fn impair(&self, why: String) {
+        self.set_impairment(Some(why));
+        self.cool();
+    }
+
+    pub(crate) fn coldness(&self) -> watch::Receiver<bool> {
+        self.shared.cold.subscribe()
+    }
+
+    fn set_cold(&self, cold: bool) {
+        if self.shared.cold.send_if_modified(|was| std::mem::replace(was, cold) != cold) {
             self.renew_now();
         }
     }
 
-    /// Says that the member cannot do its work for now, so that its claims pass to one that can.
-    pub fn cool(&self) {
-        self.shared.entry.lock().cold = true;
+    fn set_impairment(&self, why: Option<String>) {
+        let identity = KeyValue::new("identity", self.bucket().bus().identity().to_string());
+        IS_IMPAIRED.record(why.is_some().into(), &[identity]);
+        self.set_or_remove_detail(IMPAIRED, why);
     }
 
     /// Replaces what the member tells others about itself, from its next renewal on.
@@ -154,7 +198,14 @@ impl Member {
 
     /// Sets one of the member's details, and leaves the others.
     pub fn set_detail(&self, key: &str, value: String) {
-        self.shared.entry.lock().details.insert(key.into(), value);
+        self.set_or_remove_detail(key, Some(value));
+    }
+
+    /// As [`Self::set_detail`]. `None` removes the detail.
+    pub fn set_or_remove_detail(&self, key: &str, value: Option<String>) {
+        let details = &mut self.shared.entry.lock().details;
+        details.remove(key);
+        details.extend(value.map(|value| (key.into(), value)));
     }
 
     /// Renews without waiting for the interval.
@@ -240,6 +291,7 @@ impl Shared {
             loop {
                 let began = Instant::now();
                 let renewed = self.renew(&mut revision).await;
+                self.failing.send_replace(renewed.is_err());
                 let longest = Duration::from_millis(if renewed.is_ok() { 3000 } else { 500 });
                 match renewed {
                     Ok(()) => check.pass(),
@@ -252,7 +304,9 @@ impl Shared {
                 _ = tokio::time::timeout_at(next, self.renew_now.notified()).await;
             }
         };
-        self.leaving.run_until_cancelled(renewing).await;
+        self.leaving
+            .run_until_cancelled(futures::future::join(renewing, self.find_a_server_that_works()))
+            .await;
         self.standing.send_modify(|standing| standing.deadline = Instant::now());
         let mut entry = self.entry.lock().clone();
         entry.state = MemberState::Left;
@@ -261,10 +315,33 @@ impl Shared {
         self.left.cancel();
     }
 
+    /// While renewals fail, looks for a NATS server through which they would not.
+    async fn find_a_server_that_works(&self) {
+        // The series exists from the start, so that an alert sees its first increase.
+        MOVES.add(0, &[]);
+        let mut failing = self.failing.subscribe();
+        let key = format!("{}{}", self.prefix, random_id());
+        while failing.wait_for(|failing| *failing).await.is_ok() {
+            // Only a write shows that a server has a majority. This one is of a member that has left, since a
+            // candidate may write nothing but members' entries.
+            let mut entry = self.entry.lock().clone();
+            entry.state = MemberState::Left;
+            let stores = |bus| {
+                let bucket = self.bucket.over(bus).expiring(Duration::from_secs(1));
+                let (key, entry) = (&key, &entry);
+                async move { bucket.put(key, entry).await.is_ok() }
+            };
+            self.bucket.bus().leave_if_cut_off(stores).await;
+            let is_fresh = self.standing.borrow().sent.elapsed() < FRESH_TROUBLE;
+            tokio::time::sleep(Duration::from_secs(if is_fresh { 1 } else { 10 })).await;
+        }
+    }
+
     async fn renew(&self, revision: &mut u64) -> Result<(), Error> {
         let entry = {
             let mut entry = self.entry.lock();
             entry.renewal += 1;
+            entry.cold = *self.cold.borrow();
             entry.clone()
         };
         let sent = Instant::now();

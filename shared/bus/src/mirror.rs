@@ -3,10 +3,14 @@
 use std::{collections::HashMap, time::Duration};
 
 use bytes::Bytes;
-use kubebus_protocol::codec;
+use kubebus_protocol::{codec, header::PROTOCOL};
 use serde::de::DeserializeOwned;
+use tokio::time::Instant;
 
-use crate::{Backoff, Bucket, Delivery, Error, Replay};
+use crate::{Backoff, Bucket, Delivery, Error, Replay, bucket::read_value};
+
+/// How long a load waits for a key that it was promised. One that has expired never comes.
+const STRAGGLER_TIME: Duration = Duration::from_secs(1);
 
 /// One revision of one key.
 pub struct Record {
@@ -14,13 +18,14 @@ pub struct Record {
     pub key: String,
     /// The revision, for compare-and-set.
     pub revision: u64,
+    pub(crate) protocol: Option<String>,
     pub(crate) payload: Bytes,
 }
 
 impl Record {
     /// The value. Anyone who may write the key could have stored anything, so this can fail.
     pub fn value<T: DeserializeOwned>(&self) -> Result<T, codec::Error> {
-        codec::decode(&self.payload)
+        read_value(self.protocol.as_deref(), &self.payload)
     }
 }
 
@@ -87,7 +92,13 @@ impl Bucket {
 
     async fn catch_up(&self, replay: &mut Replay) -> Result<Vec<Record>, Error> {
         let mut latest = HashMap::new();
-        while !replay.is_caught_up() {
+        let promised = replay.backlog();
+        let mut caught_up = None;
+        // While a key is being rewritten, the server counts neither its old value nor its new one as pending.
+        while !replay.is_caught_up()
+            || (latest.len() as u64) < promised
+                && caught_up.get_or_insert_with(Instant::now).elapsed() < STRAGGLER_TIME
+        {
             latest.extend(replay.next().await?.map(|delivery| (delivery.subject.to_string(), delivery)));
         }
         let mut records = Vec::from_iter(latest.into_values().map(|delivery| self.record(delivery)));
@@ -96,6 +107,12 @@ impl Bucket {
     }
 
     fn record(&self, delivery: Delivery) -> Record {
-        Record { key: self.key_of(&delivery).into(), revision: delivery.sequence, payload: delivery.payload }
+        let protocol = delivery.header(PROTOCOL).map(String::from);
+        Record {
+            key: self.key_of(&delivery).into(),
+            protocol,
+            revision: delivery.sequence,
+            payload: delivery.payload,
+        }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use futures::StreamExt;
+use futures::{StreamExt, stream};
 use kubebus_protocol::{Code, Refusal, refusal};
 use serde::{Serialize, de::DeserializeOwned};
 use tokio_util::task::AbortOnDropHandle;
@@ -40,11 +40,10 @@ impl Bus {
         F: Future<Output = Result<A, Refusal>> + Send,
     {
         let bus = self.clone();
-        let service = self.identity().to_string();
-        let subject = bus.subjects().ask("*", &service, question);
+        let subject = bus.subjects().ask("*", self.identity().as_str(), question);
         let answering = async move {
-            let Ok(questions) = bus.client().queue_subscribe(subject, service).await else { return };
-
+            let Ok(share) = bus.share(subject).await else { return };
+            let questions = stream::unfold(share, async |mut share| Some((share.next().await?, share)));
             let serve = async |message| {
                 let Some((_, reply)) = bus.sender_of(&message) else { return };
                 let late = |_| Err(Refusal::new(Code::Timeout, "the API server did not answer in time"));

@@ -23,6 +23,11 @@ impl<K: Eq + Hash> Recent<K> {
         self.entries.lock().get(key).is_some_and(|at| at.elapsed() < self.kept_for)
     }
 
+    /// Forgets `key`.
+    pub fn remove(&self, key: &K) {
+        self.entries.lock().remove(key);
+    }
+
     /// Remembers `key` from now on, and says whether it is new.
     pub fn insert(&self, key: K) -> bool {
         self.entries.lock().insert(key, Instant::now()).is_none_or(|at| at.elapsed() >= self.kept_for)

@@ -50,6 +50,8 @@ pub struct Replay {
     breaks: watch::Receiver<u64>,
     delivered: u64,
     pending: u64,
+    /// How many messages there were at the start; 0 once the server has been idle.
+    backlog: u64,
 }
 
 impl Replay {
@@ -86,12 +88,17 @@ impl Replay {
         let request = json!({"stream_name": stream, "config": config}).to_string();
         let created: consumer::Info = bus.api(&format!("CONSUMER.CREATE.{stream}.{name}"), request).await?;
         let pending = created.num_pending + created.delivered.consumer_sequence;
-        Ok(Self { bus: bus.clone(), messages, breaks, delivered: 0, pending })
+        Ok(Self { bus: bus.clone(), messages, breaks, delivered: 0, pending, backlog: pending })
     }
 
-    /// Whether the server had nothing more when it last said.
+    /// Whether as many messages have come as there were at the start, and the server had nothing more when it
+    /// last said. Its count alone falls to zero for a moment when a message is replaced.
     pub fn is_caught_up(&self) -> bool {
-        self.pending == 0
+        self.pending == 0 && self.delivered >= self.backlog
+    }
+
+    pub(crate) fn backlog(&self) -> u64 {
+        self.backlog
     }
 
     /// The next message, or `None` after a second without one. Cancelling this loses nothing.
@@ -126,6 +133,7 @@ impl Replay {
         }
         // Messages that expired before they were delivered would otherwise stay pending for ever.
         self.pending = 0;
+        self.backlog = 0;
         Ok(true)
     }
 

@@ -152,7 +152,7 @@ pub(crate) mod tests {
         let mut view = View::default();
         for (revision, (key, value)) in (1..).zip(entries) {
             let payload = kubebus_protocol::codec::encode(value).unwrap().into();
-            view.apply(&Record { key: key.to_string(), revision, payload });
+            view.apply(&Record { key: key.to_string(), revision, protocol: None, payload });
         }
         view
     }

@@ -1,35 +1,34 @@
 //! Untyped calls to the API server, each with a deadline and a size limit, and never retried here.
 
-use std::{error::Error as _, time::Duration};
+use std::{error::Error as _, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use http::{Method, Request, Response, header};
-use http_body_util::{BodyExt, Limited};
-use hyper_util::{
-    client::legacy::{Builder, connect::HttpConnector},
-    rt::{TokioExecutor, TokioTimer},
-};
-use kube::{
-    Client, Config,
-    client::{Body, ConfigExt},
-    config::{KubeConfigOptions, Kubeconfig},
-};
+use http_body_util::{BodyExt, LengthLimitError, Limited};
+use kube::{Client, client::Body};
 use kubebus_telemetry::conventions::HttpCall;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
-use serde::{Deserialize, de::DeserializeOwned};
+use serde::de::DeserializeOwned;
 use serde_json::Value;
+use tokio::sync::Notify;
 
-use crate::{Error, Options};
+use crate::{
+    Error, Failure, Options,
+    connect::{Reconnect, client, load},
+};
 
 pub(crate) const SHORT_CALL: Duration = Duration::from_secs(10);
-/// Above a page of 500 objects of the largest size that etcd stores.
-const MAX_ANSWER: usize = 1 << 30;
+/// Far above any one object, and above the discovery of a cluster with thousands of kinds.
+const MAX_ANSWER: usize = 128 << 20;
 
 /// A client of one API server.
 #[derive(Clone)]
 pub struct Api {
     client: Client,
     server: http::Uri,
+    reconnect: Reconnect,
+    /// Ends the calls that wait on connections which were given up.
+    abandoned: Arc<Notify>,
 }
 
 /// A request, less its URI and its user. The default is a get.
@@ -74,69 +73,10 @@ pub struct Answer {
     pub warnings: Vec<String>,
 }
 
-/// The API server's account of a refusal. Unlike kube's type of this name, it includes the headers.
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default)]
-#[non_exhaustive]
-pub struct Status {
-    /// The HTTP status.
-    pub code: u16,
-    /// Such as `AlreadyExists`.
-    pub reason: String,
-    /// The cause.
-    pub message: String,
-    details: Details,
-    /// The value of `Retry-After`.
-    #[serde(skip)]
-    pub retry_after: Option<Duration>,
-    /// The text of its `Warning` headers.
-    #[serde(skip)]
-    pub warnings: Vec<String>,
-}
-
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default)]
-struct Details {
-    name: String,
-}
-
 impl Answer {
     /// The body, read as JSON.
     pub fn json<T: DeserializeOwned>(&self) -> Result<T, Failure> {
         serde_json::from_slice(&self.body).map_err(Failure::garbled)
-    }
-}
-
-impl Status {
-    /// Whether it is about an object. A 404 that is not says that the kind is not served.
-    pub fn names_an_object(&self) -> bool {
-        !self.details.name.is_empty()
-    }
-}
-
-/// A call that did not succeed.
-#[derive(Clone, Debug, thiserror::Error)]
-pub enum Failure {
-    /// The server answered with an error.
-    #[error("the API server answered {}: {}", .0.code, .0.message)]
-    Refused(Box<Status>),
-    /// No complete, readable answer came.
-    #[error("{0}")]
-    Unreachable(String),
-    /// The deadline passed.
-    #[error("the API server did not answer in time")]
-    Timeout,
-}
-
-impl Failure {
-    /// The HTTP status, or 0 if there was no answer.
-    pub fn code(&self) -> u16 {
-        if let Self::Refused(status) = self { status.code } else { 0 }
-    }
-
-    /// An answer that cannot be read.
-    pub fn garbled(error: impl std::fmt::Display) -> Self {
-        Self::Unreachable(format!("cannot read the API server's answer: {error}"))
     }
 }
 
@@ -154,37 +94,6 @@ pub fn strip_managed_fields(metadata: Option<&mut Value>) {
     metadata.and_then(Value::as_object_mut).map(|metadata| metadata.remove("managedFields"));
 }
 
-async fn load(options: &Options) -> Result<Config, Box<dyn std::error::Error>> {
-    let choice = KubeConfigOptions { context: options.context.clone(), ..Default::default() };
-    Ok(match &options.kubeconfig {
-        Some(path) => Config::from_custom_kubeconfig(Kubeconfig::read_from(path)?, &choice).await?,
-        // A broken KUBECONFIG must not fall back to the pod's ServiceAccount, which may be another cluster's.
-        None if options.names_a_cluster() => Config::from_kubeconfig(&choice).await?,
-        None => Config::infer().await?,
-    })
-}
-
-fn client(mut config: Config) -> Result<Client, kube::Error> {
-    if config.proxy_url.is_some() {
-        config.default_retry = false;
-        return Client::try_from(config);
-    }
-    // kube's own connector leaves Nagle's algorithm on, which delays a connection's first write by 40 ms.
-    let mut tcp = HttpConnector::new();
-    tcp.enforce_http(false);
-    tcp.set_nodelay(true);
-    let connections = Builder::new(TokioExecutor::new())
-        .pool_timer(TokioTimer::new())
-        .build::<_, Body>(config.rustls_https_connector_with_connector(tcp)?);
-    let service = tower::ServiceBuilder::new()
-        .layer(config.base_uri_layer())
-        .option_layer(config.auth_layer()?)
-        .layer(config.extra_headers_layer()?)
-        .map_err(tower::BoxError::from)
-        .service(connections);
-    Ok(Client::new(service, config.default_namespace))
-}
-
 /// The quoted text of each `Warning: 299 - "text"` header.
 fn warnings(response: &Response<Body>) -> Vec<String> {
     let texts = response.headers().get_all(header::WARNING).iter().take(256).filter_map(|value| {
@@ -195,8 +104,13 @@ fn warnings(response: &Response<Body>) -> Vec<String> {
     texts.collect()
 }
 
-async fn read(response: Response<Body>) -> Result<Bytes, Failure> {
-    Ok(Limited::new(response.into_body(), MAX_ANSWER).collect().await.map_err(Failure::garbled)?.to_bytes())
+/// The body, or `None` if it is longer than `limit`.
+async fn read(response: Response<Body>, limit: usize) -> Result<Option<Bytes>, Failure> {
+    match Limited::new(response.into_body(), limit).collect().await {
+        Ok(body) => Ok(Some(body.to_bytes())),
+        Err(error) if error.is::<LengthLimitError>() => Ok(None),
+        Err(error) => Err(Failure::garbled(error)),
+    }
 }
 
 impl Api {
@@ -204,7 +118,26 @@ impl Api {
     pub async fn new(options: &Options) -> Result<Self, Error> {
         let config = load(options).await.map_err(|error| Error::Kubeconfig(error.to_string()))?;
         let server = config.cluster_url.clone();
-        Ok(Self { client: client(config).map_err(|error| Error::Kubeconfig(error.to_string()))?, server })
+        let (client, reconnect) = client(config).map_err(|error| Error::Kubeconfig(error.to_string()))?;
+        Ok(Self { client, server, reconnect, abandoned: Arc::default() })
+    }
+
+    /// Gives up every connection, and the calls that wait on them. If one has died silently, the others
+    /// probably have too, and each would cost a call its whole deadline.
+    pub(crate) fn abandon_connections(&self) {
+        (self.reconnect)();
+        self.abandoned.notify_waiters();
+    }
+
+    async fn within<T>(
+        &self,
+        timeout: Duration,
+        work: impl Future<Output = Result<T, Failure>>,
+    ) -> Result<T, Failure> {
+        tokio::select! {
+            done = tokio::time::timeout(timeout, work) => done.unwrap_or(Err(Failure::Timeout)),
+            () = self.abandoned.notified() => Err(Failure::Timeout),
+        }
     }
 
     /// Begins the telemetry of a request, and passes its trace on to the API server.
@@ -250,19 +183,10 @@ impl Api {
                 .headers()
                 .get(header::RETRY_AFTER)
                 .and_then(|value| value.to_str().ok()?.parse().ok());
-            let body = read(response).await?;
-            let status = serde_json::from_slice(&body).unwrap_or_else(|_| Status {
-                message: String::from_utf8_lossy(&body).trim().chars().take(300).collect(),
-                ..Status::default()
-            });
-            Err(Failure::Refused(Box::new(Status {
-                code,
-                warnings,
-                retry_after: wait.map(Duration::from_secs),
-                ..status
-            })))
+            let body = read(response, MAX_ANSWER).await?.unwrap_or_default();
+            Err(Failure::of(code, &body, wait.map(Duration::from_secs), warnings))
         };
-        tokio::time::timeout(timeout, exchange).await.unwrap_or(Err(Failure::Timeout))
+        self.within(timeout, exchange).await
     }
 
     /// Sends a request, and reads the whole answer.
@@ -271,30 +195,45 @@ impl Api {
         request: http::Result<Request<Vec<u8>>>,
         timeout: Duration,
     ) -> Result<Answer, Failure> {
-        let exchange = async {
-            let response = self.open(request, timeout).await?;
-            Ok(Answer { warnings: warnings(&response), body: read(response).await? })
-        };
-        tokio::time::timeout(timeout, exchange).await.unwrap_or(Err(Failure::Timeout))
+        let answer = self.call_up_to(MAX_ANSWER, request, timeout).await?;
+        answer.ok_or_else(|| Failure::garbled(format_args!("it is over {} MiB", MAX_ANSWER >> 20)))
     }
 
-    /// Gets a small JSON document, or `None` for a 404.
+    /// As [`Self::call`], but gives `None` as soon as the answer turns out to be longer than `bytes`.
+    pub async fn call_up_to(
+        &self,
+        bytes: usize,
+        request: http::Result<Request<Vec<u8>>>,
+        timeout: Duration,
+    ) -> Result<Option<Answer>, Failure> {
+        let exchange = async {
+            let response = self.open(request, timeout).await?;
+            let warnings = warnings(&response);
+            Ok(read(response, bytes).await?.map(|body| Answer { warnings, body }))
+        };
+        self.within(timeout, exchange).await
+    }
+
+    /// Gets a small JSON document, or `None` for a 404. A proxy can give that too, so it proves no absence.
     pub async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<Option<T>, Failure> {
-        match self.call(Call::default().to(path, None), SHORT_CALL).await {
-            Ok(answer) => answer.json(),
+        match self.fetch(path).await {
             Err(failure) if failure.code() == 404 => Ok(None),
-            Err(failure) => Err(failure),
+            fetched => fetched,
         }
     }
 
-    /// Fails unless the server is ready. If it does not let us read `/readyz`, it counts as ready.
+    /// Gets a small JSON document that must exist.
+    pub(crate) async fn fetch<T: DeserializeOwned>(&self, path: &str) -> Result<T, Failure> {
+        self.call(Call::default().to(path, None), SHORT_CALL).await?.json()
+    }
+
+    /// Fails unless the server says that it is ready. If RBAC does not let us ask, it counts as ready.
     pub(crate) async fn check_ready(&self) -> Result<(), Failure> {
         match self.call(Call::default().to("/readyz", None), SHORT_CALL).await {
-            Err(failure) if failure.code() >= 500 => {
-                Err(Failure::Unreachable("the API server is not ready".into()))
-            }
-            Err(failure) if !matches!(failure.code(), 403 | 404) => Err(failure),
-            _ => Ok(()),
+            Ok(answer) if answer.body == "ok" => Ok(()),
+            Err(failure) if failure.code() == 403 => Ok(()),
+            Err(failure) if failure.code() < 500 => Err(failure),
+            _ => Err(Failure::Unreachable("the API server is not ready".into())),
         }
     }
 }

@@ -1,7 +1,7 @@
 //! Finding where a kind is served.
 
 use http::{Request, header::ACCEPT};
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::{APIGroup, APIResourceList};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{APIGroup, APIGroupList, APIResourceList};
 use kube::core::discovery::v2::{ACCEPT_AGGREGATED_DISCOVERY_V2, APIGroupDiscovery, APIGroupDiscoveryList};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
@@ -55,13 +55,20 @@ impl Resource {
 impl Api {
     /// Looks for a kind at `version`, or if that is empty at the most preferred version that has it.
     ///
-    /// A server that is starting leaves custom kinds out of discovery, so absence is believed only from
-    /// one that is ready.
+    /// Absence needs proof. A 404 is none, as a proxy can give one, and a server that is starting leaves
+    /// custom kinds out. So a kind is absent only if a server that is ready lists what it has, without it.
     pub async fn find(&self, group: &str, version: &str, kind: &str) -> Result<Found, Failure> {
         match self.look_up(group, version, kind).await? {
             Found::Absent => {
                 self.check_ready().await?;
-                self.look_up(group, version, kind).await
+                let APIGroupList { groups } = self.fetch("/apis").await?;
+                if groups.is_empty() {
+                    return Err(Failure::garbled("it lists no API groups"));
+                }
+                match groups.into_iter().find(|listed| listed.name == group) {
+                    None if !group.is_empty() => Ok(Found::Absent),
+                    listed => self.search(listed, version, kind).await,
+                }
             }
             found => Ok(found),
         }
@@ -69,17 +76,29 @@ impl Api {
 
     /// As [`Self::find`], but absence is not confirmed: for seeing whether an absent kind has arrived.
     pub async fn look_up(&self, group: &str, version: &str, kind: &str) -> Result<Found, Failure> {
-        let mut versions = vec!["v1".to_owned()];
-        if !group.is_empty() {
-            let Some(found) = self.get::<APIGroup>(&format!("/apis/{group}")).await? else {
-                return Ok(Found::Absent);
-            };
-            versions = found.versions.into_iter().map(|served| served.version).collect();
+        if group.is_empty() {
+            return self.search(None, version, kind).await;
         }
-        versions.sort_by_key(|served| served != version);
-        for served in versions {
-            let api_version = if group.is_empty() { served.clone() } else { format!("{group}/{served}") };
-            let APIResourceList { resources, .. } = self.get(&root(&api_version)).await?.unwrap_or_default();
+        match self.get::<APIGroup>(&format!("/apis/{group}")).await? {
+            Some(found) if found.name == group => self.search(Some(found), version, kind).await,
+            _ => Ok(Found::Absent),
+        }
+    }
+
+    /// Looks for a kind in each version of a group, or of the core group.
+    async fn search(&self, group: Option<APIGroup>, version: &str, kind: &str) -> Result<Found, Failure> {
+        let mut versions = match group {
+            Some(group) => {
+                group.versions.into_iter().map(|served| (served.version, served.group_version)).collect()
+            }
+            None => vec![("v1".to_owned(), "v1".to_owned())],
+        };
+        versions.sort_by_key(|(served, _)| served != version);
+        for (served, api_version) in versions {
+            let APIResourceList { resources, group_version } = self.fetch(&root(&api_version)).await?;
+            if group_version != api_version {
+                return Err(Failure::garbled(format_args!("it does not list the kinds of {api_version}")));
+            }
             let Some(entry) = resources.iter().find(|entry| entry.kind == kind && !entry.name.contains('/'))
             else {
                 continue;

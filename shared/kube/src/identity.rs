@@ -1,18 +1,22 @@
 //! Keeps one cluster's objects and writes off another cluster's bus.
 
-use std::time::Duration;
+use std::{pin::pin, time::Duration};
 
 use kubebus_bus::{Backoff, Bucket, Bus, Error as BusError, Member};
 use kubebus_telemetry::{Check, Health};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
+use tokio::{
+    sync::watch,
+    time::{Instant, sleep, timeout_at},
+};
 
-use crate::{Api, Error};
+use crate::{Api, Error, Failure};
 
 const KEY: &str = "identity";
 const INTERVAL: Duration = Duration::from_secs(3);
 /// Moving a feed costs a listing, which a server that refused one call from overload does not need.
-const FAILURES_TO_COOL: usize = 3;
+const PATIENCE: Duration = Duration::from_secs(7);
 
 #[derive(Serialize, Deserialize)]
 struct Stored {
@@ -40,45 +44,90 @@ impl Identity {
         };
         let mut backoff = Backoff::up_to(INTERVAL);
         loop {
-            if let Some(uid) = identity.actual().await
-                && identity.compare(uid).await?
-            {
-                return Ok(identity);
+            if let Ok(uid) = identity.actual().await {
+                if identity.compare(uid).await? {
+                    return Ok(identity);
+                }
+                bus.leave_if_cut_off(async |bus| Bucket::of_cluster(&bus).ensure().await.is_ok()).await;
             }
             backoff.wait().await;
         }
     }
 
     /// Goes on checking, which also restores the identity after a wipe, until the two differ. The member
-    /// is cold while the API server is out of reach, so that its claims pass to a replica that has it.
+    /// is impaired while the API server is out of reach, so that its work passes to a replica that has it.
     pub async fn keep(&self, member: &Member) -> Error {
-        let mut failures = 0;
-        loop {
-            tokio::time::sleep(INTERVAL).await;
-            let Some(uid) = self.actual().await else {
-                failures += 1;
-                if failures >= FAILURES_TO_COOL {
-                    member.cool();
-                }
-                continue;
-            };
-            failures = 0;
-            if let Err(error) = self.compare(uid).await {
-                return error;
+        self.keep_asking(member, INTERVAL, PATIENCE).await
+    }
+
+    /// As [`Self::keep`]. It asks the API server every `interval`, and the member is impaired once that has
+    /// failed for `patience`.
+    pub async fn keep_asking(&self, member: &Member, interval: Duration, patience: Duration) -> Error {
+        let (found, mut latest) = watch::channel(String::new());
+        let asking = async {
+            loop {
+                sleep(interval).await;
+                found.send_replace(self.ask_until_answered(member, interval, patience).await);
+                member.warm();
             }
-            member.warm();
+        };
+        // Apart from the asking, so that trouble with NATS does not hide trouble with the API server.
+        let comparing = async {
+            loop {
+                _ = latest.changed().await;
+                let uid = latest.borrow_and_update().clone();
+                if let Err(error) = self.compare(uid).await {
+                    return error;
+                }
+                sleep(INTERVAL.saturating_sub(interval)).await;
+            }
+        };
+        tokio::select! {
+            error = asking => error,
+            error = comparing => error,
         }
     }
 
-    async fn actual(&self) -> Option<String> {
-        let namespace = self.api.get::<Value>("/api/v1/namespaces/kube-system").await;
-        let uid = namespace.map(|found| Some(found?["metadata"]["uid"].as_str()?.to_owned()));
+    async fn ask_until_answered(&self, member: &Member, interval: Duration, patience: Duration) -> String {
+        let mut why = Failure::Timeout.to_string();
+        let limit = Instant::now() + patience;
+        loop {
+            let mut asking = pin!(self.actual());
+            let answer = match timeout_at(limit, &mut asking).await {
+                Ok(answer) => answer,
+                Err(_) => {
+                    self.reachable.fail(format_args!("{why}; retrying"));
+                    member.impair(why);
+                    asking.await
+                }
+            };
+            match answer {
+                Ok(uid) => return uid,
+                Err(failure) => {
+                    why = failure.to_string();
+                    // After a timeout the connections are new, and may work at once.
+                    if !matches!(failure, Failure::Timeout) {
+                        sleep(interval).await;
+                    }
+                }
+            }
+        }
+    }
+
+    async fn actual(&self) -> Result<String, Failure> {
+        let namespace = self.api.fetch::<Value>("/api/v1/namespaces/kube-system").await;
+        let uid = namespace.and_then(|found| {
+            let uid = found["metadata"]["uid"].as_str();
+            uid.map(String::from).ok_or_else(|| Failure::garbled("it is not the namespace kube-system"))
+        });
         match &uid {
-            Ok(Some(_)) => self.reachable.pass(),
-            Ok(None) => self.reachable.fail("the cluster has no kube-system namespace yet; retrying"),
+            Ok(_) => self.reachable.pass(),
             Err(failure) => self.reachable.fail(format_args!("{failure}; retrying")),
         }
-        uid.ok().flatten()
+        if matches!(uid, Err(Failure::Timeout)) {
+            self.api.abandon_connections();
+        }
+        uid
     }
 
     /// Says whether the comparison could be made.

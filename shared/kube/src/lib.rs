@@ -4,14 +4,17 @@
 mod access;
 mod allow;
 mod api;
+mod connect;
 mod discovery;
+mod failure;
 mod identity;
 
 use std::path::PathBuf;
 
 pub use allow::AllowList;
-pub use api::{Answer, Api, Call, Failure, Status, query, strip_managed_fields};
+pub use api::{Answer, Api, Call, query, strip_managed_fields};
 pub use discovery::{Found, Resource};
+pub use failure::{Failure, Status};
 pub use identity::Identity;
 
 /// How to reach the cluster, and which of its kinds may reach the bus.

@@ -1,5 +1,7 @@
 //! The records of the audit stream.
 
+use std::hash::Hash;
+
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
@@ -55,6 +57,10 @@ pub struct Record {
     /// The fields that the write changed or, if it was refused, would have.
     #[serde(default)]
     pub diff: Diff,
+    /// For a refusal that was repeated, how often the writer replica had made it by this time. It is absent
+    /// the first time.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub count: Option<u64>,
 }
 
 impl Record {
@@ -92,6 +98,19 @@ impl Record {
             refusal,
             trace_id: String::new(),
             diff: Diff::default(),
+            count: None,
         }
+    }
+
+    /// What is equal in two refusals of one object if the second only repeats the first; `None` for a write
+    /// that was done.
+    ///
+    /// The message of a server in trouble has ports and times in it, so it does not count. The version counts
+    /// only for a guard: an object that changes all the time would otherwise lose its history to conflicts.
+    pub fn refusal_identity(&self) -> Option<impl Hash + Eq + '_> {
+        let Refusal { code, message, .. } = self.refusal.as_ref()?;
+        let version = code.is_guard().then_some(&self.read_version);
+        let message = (code.is_guard() || !code.is_transient()).then_some(message);
+        Some((&self.worker, self.verb, &self.subresource, &self.reason, code, version, message))
     }
 }

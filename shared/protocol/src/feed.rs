@@ -180,7 +180,7 @@ impl Want {
 pub enum Op {
     /// The object's current state.
     Put,
-    /// The object left the feed. The body is its last state, where that is known and fits.
+    /// The object left the feed. The body is its last state, or for a large object its [`Outline`].
     Delete,
     /// The object exists, but is too large or too deep to carry. The body is its [`Outline`], if that fits.
     Withheld,

@@ -227,6 +227,12 @@ impl Intent {
         }
     }
 
+    /// Its verb, kind, subresource and namespace. Webhooks and flow control select calls by these, so intents
+    /// with one destination are usually slow or throttled together.
+    pub fn destination(&self) -> impl std::hash::Hash + '_ {
+        (self.verb, self.target.group(), &self.target.kind, &self.subresource, &self.target.namespace)
+    }
+
     /// Whether it can change anything in the cluster.
     pub fn is_write(&self) -> bool {
         self.verb != Verb::Get && !self.dry_run

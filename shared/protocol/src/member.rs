@@ -8,6 +8,12 @@ use serde::{Deserialize, Serialize};
 pub const MEMBER_PREFIX: &str = "member.";
 /// What the key of a [`ClaimEntry`] begins with.
 pub const CLAIM_PREFIX: &str = "claim.";
+/// The key, in a member's details, of why it has given up its work. It is absent while the member can work.
+pub const IMPAIRED: &str = "impaired";
+/// The key, in a worker's details, of the ids of the declared feeds that it lacks, separated by commas.
+pub const LACKING: &str = "lacking";
+/// The key, in a worker's details, of a sentence about the keys that keep failing. It is absent if none does.
+pub const FAILING: &str = "failing";
 
 /// Whether a member may act.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -34,7 +40,8 @@ pub struct MemberEntry {
     pub timeout_ms: u64,
     /// Counts the renewals sent, from 1.
     pub renewal: u64,
-    /// Set until its caches are loaded. It is given claims only while every other member is cold too.
+    /// Set until its caches are loaded, and while it cannot do its job. It is given work only while every
+    /// other member is cold too.
     pub cold: bool,
     /// The version of its program.
     pub version: String,

@@ -161,6 +161,9 @@ pub struct Refusal {
     /// The API server's warnings.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub warnings: Vec<String>,
+    /// The HTTP status with which the API server refused, if it did.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub status: Option<u16>,
 }
 
 /// A [`Refusal`] with a formatted message: `refusal!(Busy, "the queue of {worker} is full")`.
@@ -176,7 +179,7 @@ impl Refusal {
     pub fn new(code: Code, message: impl fmt::Display) -> Self {
         let mut message = message.to_string();
         message.truncate(message.floor_char_boundary(8192));
-        Self { code, message, retry_after_ms: 0, warnings: Vec::new() }
+        Self { code, message, retry_after_ms: 0, warnings: Vec::new(), status: None }
     }
 
     /// Asks the sender to wait.

@@ -34,6 +34,11 @@ impl Selector {
         self.0.is_empty()
     }
 
+    /// The part of the selector that is about the keys which `is_wanted` picks.
+    pub fn about(&self, is_wanted: impl Fn(&str) -> bool) -> Self {
+        Self(self.0.iter().filter(|(key, _)| is_wanted(key)).cloned().collect())
+    }
+
     /// Whether a set of labels or annotations matches.
     pub fn matches(&self, map: &BTreeMap<String, String>) -> bool {
         self.0.iter().all(|(key, test)| {

@@ -1,4 +1,4 @@
-//! Readiness: named checks that log once when they fail and once when they recover.
+//! Readiness and liveness: named checks that log once when they fail and once when they recover.
 
 use std::{
     fmt,
@@ -20,6 +20,7 @@ struct Condition {
 enum State {
     Waiting(String),
     Failing(String),
+    Stuck(String),
     Passing,
 }
 
@@ -39,15 +40,30 @@ impl Health {
 
     /// What keeps the process from being ready, a line each.
     pub fn problems(&self) -> Vec<String> {
-        let checks = Vec::from_iter(self.0.lock().iter().filter_map(Weak::upgrade));
+        let checks = self.checks();
         if checks.is_empty() {
             return vec!["not running".into()];
         }
         let unmet = checks.iter().filter_map(|check| match &*check.state.lock() {
-            State::Waiting(why) | State::Failing(why) => Some(format!("{}: {why}", check.name)),
+            State::Waiting(why) | State::Failing(why) | State::Stuck(why) => {
+                Some(format!("{}: {why}", check.name))
+            }
             State::Passing => None,
         });
         unmet.collect()
+    }
+
+    /// The problems that only a restart will mend, a line each.
+    pub fn reasons_to_restart(&self) -> Vec<String> {
+        let stuck = |check: &Arc<Condition>| match &*check.state.lock() {
+            State::Stuck(why) => Some(format!("{}: {why}", check.name)),
+            _ => None,
+        };
+        self.checks().iter().filter_map(stuck).collect()
+    }
+
+    fn checks(&self) -> Vec<Arc<Condition>> {
+        self.0.lock().iter().filter_map(Weak::upgrade).collect()
     }
 }
 
@@ -67,13 +83,21 @@ impl Check {
         self.set(State::Failing(why.to_string()));
     }
 
+    /// The condition is not met, and a restart would mend that, so `/healthz` fails too. Never call this for
+    /// a server that is down.
+    pub fn stuck(&self, why: impl fmt::Display) {
+        self.set(State::Stuck(why.to_string()));
+    }
+
     fn set(&self, new: State) {
         let name = &self.0.name;
         let mut state = self.0.state.lock();
         match (&*state, &new) {
             (State::Failing(_), State::Waiting(_)) => return,
-            (State::Failing(_), State::Passing) => tracing::info!("{name}: recovered"),
-            (State::Waiting(_) | State::Passing, State::Failing(why)) => tracing::warn!("{name}: {why}"),
+            (State::Failing(_) | State::Stuck(_), State::Passing) => tracing::info!("{name}: recovered"),
+            (State::Waiting(_) | State::Passing, State::Failing(why) | State::Stuck(why)) => {
+                tracing::warn!("{name}: {why}")
+            }
             _ => {}
         }
         *state = new;
@@ -95,6 +119,9 @@ mod tests {
         api.fail("refused");
         api.wait("retrying");
         assert_eq!(health.problems(), ["API server: refused"]);
+        assert!(health.reasons_to_restart().is_empty());
+        api.stuck("wedged");
+        assert_eq!(health.reasons_to_restart(), ["API server: wedged"]);
         drop(api);
         assert!(health.problems().is_empty());
     }

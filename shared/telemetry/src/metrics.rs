@@ -49,8 +49,8 @@ macro_rules! declare_metrics {
     (@gauge) => { $crate::metrics::Gauge<i64> };
     (@level) => { $crate::metrics::UpDownCounter<i64> };
     (@duration) => { $crate::metrics::Histogram<f64> };
-    ($($static:ident = $kind:ident($name:literal, $description:literal);)+) => {$(
-        static $static: std::sync::LazyLock<$crate::declare_metrics!(@$kind)> =
+    ($($vis:vis $static:ident = $kind:ident($name:literal, $description:literal);)+) => {$(
+        $vis static $static: std::sync::LazyLock<$crate::declare_metrics!(@$kind)> =
             std::sync::LazyLock::new(|| $crate::metrics::$kind($name, $description));
     )+};
 }

@@ -3,12 +3,16 @@
 use std::{collections::BTreeSet, time::Duration};
 
 use async_nats::jetstream::stream::{Info, PeerInfo, StorageType};
-use kubebus_protocol::{Finding, shard::SHARDS};
+use kubebus_protocol::{
+    Finding,
+    member::{FAILING, IMPAIRED},
+    shard::SHARDS,
+};
 use serde_json::Value;
 
 use super::{
     count,
-    snapshot::{CORE, FeedStatus, Service, Snapshot, State},
+    snapshot::{CORE, FeedStatus, Replica, Service, Snapshot, State},
     streams::Streams,
 };
 
@@ -116,7 +120,8 @@ fn or_ok(findings: Vec<Finding>, area: &str, message: String) -> Vec<Finding> {
 
 pub fn system(snapshot: &Snapshot) -> Vec<Finding> {
     let running = snapshot.services.iter().filter(|service| service.running().count() > 0).count();
-    let services = snapshot.services.iter().filter_map(|found| service(found, &snapshot.cluster)).collect();
+    let services = snapshot.services.iter().filter_map(|found| service(found, &snapshot.cluster));
+    let services = services.chain(snapshot.services.iter().flat_map(replica_troubles)).collect();
     let mut findings = or_ok(services, "services", format!("{} running", count(running, "service")));
     let wanted = Vec::from_iter(snapshot.feeds.iter().filter(|feed| !feed.readers.is_empty()));
     let feeds = wanted.iter().copied().filter_map(feed).collect();
@@ -173,6 +178,32 @@ fn service(service: &Service, cluster: &str) -> Option<Finding> {
         let free = SHARDS.saturating_sub(service.shards.filter(|owned| *owned < SHARDS)?);
         let message = format!("{name} has {} with no owner", count(free, "shard"));
         Finding::warning("services", message, format!("if this outlasts a handover, {logs}"))
+    })
+}
+
+/// What a service's replicas say about themselves.
+fn replica_troubles(service: &Service) -> impl Iterator<Item = Finding> {
+    let name = &service.name;
+    let has_a_sound_one = service.replicas_in(State::Active).count() > 0;
+    service.running().flat_map(move |Replica { id, details, .. }| {
+        let impaired = details.get(IMPAIRED).map(|why| match has_a_sound_one {
+            true => Finding::warning(
+                "services",
+                format!("the {name} replica {id} has given up its work to another: {why}"),
+                "mend that replica's network or credentials, or replace it",
+            ),
+            false => Finding::problem(
+                "services",
+                format!("the {name} replica {id} cannot do its work, and no other can: {why}"),
+                "check the server that it names, and any proxy on the way",
+            ),
+        });
+        let failing = details.get(FAILING).map(|keys| {
+            let fix =
+                "for `conflict`, find what keeps changing the object; else check webhooks and flow control";
+            Finding::warning("services", format!("{name} keeps failing for {keys}"), fix)
+        });
+        impaired.into_iter().chain(failing)
     })
 }
 

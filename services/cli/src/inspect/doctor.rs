@@ -40,7 +40,21 @@ async fn examine(bus: &Bus, findings: &mut Vec<Finding>) -> Result<(), BusError>
     let server = bus.client().server_info();
     findings.push(Finding::ok("nats", format!("NATS {} has JetStream", server.version)));
     findings.push(checks::payload(server.max_payload));
-    let streams = streams::list(bus).await?;
+    let streams = match streams::list(bus).await {
+        Err(error) if server.cluster.is_some() => {
+            let name = &server.server_name;
+            let message = format!(
+                "the NATS server {name} is cut off from its peers, or most of them are down: {error}"
+            );
+            findings.push(Finding::problem(
+                "nats",
+                message,
+                "mend its routes, or check that this user may call $JS.API",
+            ));
+            return Ok(());
+        }
+        streams => streams?,
+    };
     findings.extend(checks::storage(&bus.api("INFO", "").await?, &streams));
     findings.extend(checks::replicas(server.cluster.is_some(), &streams));
 

@@ -9,7 +9,7 @@ use kubebus_protocol::{
     feed::STALL_AFTER,
     guard::Report,
     inspect::{TRAFFIC, Traffic},
-    member::{CLAIM_PREFIX, MEMBER_PREFIX},
+    member::{CLAIM_PREFIX, IMPAIRED, MEMBER_PREFIX},
 };
 use kubebus_runtime::election::PoolStatus;
 use serde::Serialize;
@@ -55,7 +55,7 @@ pub struct Replica {
 #[serde(rename_all = "kebab-case")]
 pub enum State {
     Active,
-    /// It is loading its caches, or cannot reach the API server.
+    /// It is loading its caches, or is impaired.
     Cold,
     /// Its timeout has passed, and no other replica has revoked it.
     Silent,
@@ -118,6 +118,9 @@ impl Snapshot {
         all.service("watcher");
         let writers = Vec::from_iter(all.service("writer").running().map(|writer| writer.details.clone()));
         all.guards = Report::merged(&writers);
+        // One that cannot reach the API server cannot read the holds either, which is no problem of its own.
+        all.guards.problem =
+            Report::merged(writers.iter().filter(|details| !details.contains_key(IMPAIRED))).problem;
         for text in writers.iter().filter_map(|details| details.get(TRAFFIC)) {
             for (worker, traffic) in
                 serde_json::from_str::<BTreeMap<String, Traffic>>(text).unwrap_or_default()

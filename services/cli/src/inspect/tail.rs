@@ -152,7 +152,11 @@ impl Tracker {
             (Some(a), Some(b)) if a.uid != b.uid => {
                 return self.events(old, None).into_iter().chain(self.events(None, new)).collect();
             }
-            (Some(a), Some(b)) if a.resource_version != b.resource_version => ("changed", b),
+            (Some(a), Some(b))
+                if a.resource_version != b.resource_version || (a.op == b.op && a.body != b.body) =>
+            {
+                ("changed", b)
+            }
             (None, Some(new)) => ("created", new),
             (Some(old), None) => ("deleted", old),
             _ => return Vec::new(),

@@ -91,6 +91,7 @@ pub async fn run(
         writes.retain(|write| write.diff.fields.iter().any(|field| field.path.contains(text)));
     }
 
+    let writes = fold_repeats(writes);
     let total = writes.len();
     let mut read = HashMap::new();
     let mut explained = Vec::new();
@@ -123,6 +124,24 @@ async fn records(bus: &Bus, filter: String) -> Result<Vec<Record>, kubebus_bus::
     }
     records.sort_by_key(|record| record.time);
     Ok(records)
+}
+
+/// Gives one record, the first, for each refusal that was repeated with no write by its worker in between. Each
+/// writer replica counts for itself and stores only some counts, so the true count may be higher.
+fn fold_repeats(records: Vec<Record>) -> Vec<Record> {
+    let mut folded = Vec::<Record>::new();
+    for record in records {
+        let since_a_write = folded
+            .iter_mut()
+            .rev()
+            .take_while(|earlier| earlier.refusal.is_some() || earlier.worker != record.worker);
+        let mut repeated = since_a_write.filter(|earlier| earlier.refusal.is_some());
+        match repeated.find(|earlier| earlier.refusal_identity() == record.refusal_identity()) {
+            Some(first) => first.count = record.count.max(Some(first.count.unwrap_or(1) + 1)),
+            None => folded.push(record),
+        }
+    }
+    folded
 }
 
 /// Whether a spelling is a target's kind or its regular plural. This needs no watcher, and no CRD.
@@ -250,6 +269,7 @@ fn describe(page: &mut Page, write: &Record, indent: &str, first: bool) {
         }
     };
     entry("refusal", &write.refusal.as_ref().map(ToString::to_string).unwrap_or_default());
+    entry("count", &write.count.map(|count| format!("at least {count} times")).unwrap_or_default());
     entry("reason", &write.reason);
     let mut fields = print::fields(&write.diff);
     if write.verb != Verb::Delete
@@ -306,6 +326,23 @@ mod tests {
         assert!(!is_origin(json!({"read_version": "9"})));
         assert!(!is_origin(json!({"read_version": "6", "refusal": {"code": "conflict"}})));
         assert!(!is_origin(json!({"read_version": "6", "time": "2026-12-31T00:00:00Z"})));
+    }
+
+    #[test]
+    fn repeats_of_a_refusal_are_one_record_until_a_write_is_done() {
+        let refused = |code, count: Option<u64>| record(json!({"refusal": {"code": code}, "count": count}));
+        let records = vec![
+            refused("unavailable", None),
+            refused("busy", None),
+            refused("unavailable", Some(4)),
+            refused("unavailable", None),
+            record(json!({})),
+            refused("unavailable", None),
+        ];
+        assert_eq!(
+            Vec::from_iter(fold_repeats(records).iter().map(|it| it.count)),
+            [Some(5), None, None, None]
+        );
     }
 
     #[test]

@@ -22,7 +22,8 @@ use tokio::time::Instant;
 const RESUME_WITHIN: Duration = Duration::from_secs(10);
 /// A watch that ends sooner than this is not renewed at once, so that a broken server makes no busy loop.
 const HEALTHY_WATCH: Duration = Duration::from_secs(1);
-const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(60);
+const LONGEST_WAIT: Duration = Duration::from_secs(60);
+const PAGE_RETRIES: u32 = 6;
 
 /// What the relay is doing. `S` is where the kind is served.
 #[derive(Debug, PartialEq)]
@@ -87,18 +88,32 @@ pub(super) struct Machine {
     rounds: Attempts,
     watches: Attempts,
     last_live: Instant,
+    /// The listings since the last healthy watch. A listing is costly, so these are spaced out further.
+    listings: u32,
+    /// Whether this round got as far as a listing.
+    has_listed: bool,
 }
 
 impl Machine {
     pub fn new(now: Instant) -> Self {
         let [rounds, watches] = [(); 2].map(|()| Attempts { began: now, failures: 0 });
-        Self { rounds, watches, last_live: now }
+        Self { rounds, watches, last_live: now, listings: 0, has_listed: false }
     }
 
     /// `is_live` says whether the feed's last mark called it live.
     pub fn step<S>(&mut self, state: State<S>, outcome: Outcome<S>, is_live: bool, now: Instant) -> Step<S> {
         if is_live {
             self.last_live = now;
+        }
+        match state {
+            State::Listing(_) if matches!(outcome, Outcome::Done) => {
+                self.listings = self.listings.saturating_add(1);
+                self.has_listed = true;
+            }
+            State::Watching { .. } if is_live && now - self.watches.began > HEALTHY_WATCH => {
+                self.listings = 0
+            }
+            _ => {}
         }
         let go = |next| Step { declare: None, wait: Duration::ZERO, next };
         match (state, outcome) {
@@ -134,13 +149,23 @@ impl Machine {
         Step { declare: failure.map(reported), wait, next: State::Checking(source) }
     }
 
-    fn start_over<S>(&mut self, declare: (FeedState, String), asked: Duration, now: Instant) -> Step<S> {
+    fn start_over<S>(&mut self, declare: (FeedState, String), mut asked: Duration, now: Instant) -> Step<S> {
+        if std::mem::take(&mut self.has_listed) && self.listings > 0 {
+            asked = asked.max(delay_after(self.listings, Duration::from_secs(1), LONGEST_WAIT, 0.1));
+        }
         if now + asked - self.rounds.began > RESUME_WITHIN {
             self.rounds.failures = 0;
         }
         let wait = self.rounds.fail(now, asked, Duration::from_secs(5));
         Step { declare: Some(declare), wait, next: State::Discovering }
     }
+}
+
+/// The wait before a page that has failed this often is asked for again; `None` if the listing must start over.
+pub(super) fn page_retry(failure: &Failure, failures: u32) -> Option<Duration> {
+    let backoff = delay_after(failures, Duration::from_millis(200), Duration::from_secs(5), 0.5);
+    let may_pass = is_blip(failure) || matches!(failure, Failure::Timeout);
+    (may_pass && failures <= PAGE_RETRIES).then(|| asked_wait(failure).max(backoff))
 }
 
 /// Whether a watch may go on from its version after this. After a timeout it is already far behind.
@@ -156,7 +181,7 @@ fn reported(failure: &Failure) -> (FeedState, String) {
 
 fn asked_wait(failure: &Failure) -> Duration {
     let Failure::Refused(status) = failure else { return Duration::ZERO };
-    status.retry_after.unwrap_or_default().min(LONGEST_RETRY_AFTER)
+    status.retry_after.unwrap_or_default().min(LONGEST_WAIT)
 }
 
 #[cfg(test)]

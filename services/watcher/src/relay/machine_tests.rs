@@ -144,6 +144,28 @@ fn failed_rounds_are_spaced_out_up_to_five_seconds_and_a_good_one_ends_that() {
     assert!(run.on(unreachable()) <= SECOND / 10);
 }
 
+#[test]
+fn listings_that_lead_to_no_watch_are_spaced_out_up_to_a_minute_and_a_healthy_watch_ends_that() {
+    let mut run = Run::new();
+    let list = |run: &mut Run| run.on(Outcome::Served(())) + run.on(Outcome::Done);
+    let waits = Vec::from_iter((0..9).map(|_| list(&mut run) + run.on(refused(403, 0))));
+    assert!(waits[0] < 2 * SECOND && (54 * SECOND..=65 * SECOND).contains(&waits[8]), "{waits:?}");
+    list(&mut run);
+    run.declared = FeedState::Live;
+    run.now += 20 * SECOND;
+    assert!(run.on(Outcome::Outdated) < SECOND);
+}
+
+#[test]
+fn a_page_is_asked_for_again_six_times_unless_its_listing_has_expired() {
+    let wait = |code, failures| match refused(code, 7) {
+        Outcome::Failed(failure) => page_retry(&failure, failures),
+        _ => unreachable!(),
+    };
+    assert_eq!([wait(429, 1), wait(503, 6)], [Some(7 * SECOND); 2]);
+    assert_eq!([wait(429, 7), wait(410, 1), wait(403, 1)], [None; 3]);
+}
+
 proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
 

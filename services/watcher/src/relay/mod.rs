@@ -8,28 +8,30 @@ mod output;
 
 use std::{convert::Infallible, time::Duration};
 
-use kubebus_bus::{
-    Backoff, Bus, Claim,
-    feed::{Change, MAX_BATCH},
-};
+use kubebus_bus::{Backoff, Claim, delay_after, feed::MAX_BATCH};
 use kubebus_kube::{Api, Failure, Found};
-use kubebus_protocol::{Feed, FeedState, Op};
+use kubebus_protocol::{Code, Feed, FeedState};
 use kubebus_telemetry::metrics;
 use tokio::time::{Instant, sleep, timeout};
 
 use self::{
-    machine::{Machine, Outcome, State},
+    machine::{Machine, Outcome, State, page_retry},
     output::Output,
 };
 use crate::{
-    object::ObjectVersion,
-    source::{Event, Source},
+    room::Room,
+    source::{Event, Page, Pager, Source},
     wants::Wanted,
 };
 
 const DISCOVERY_POLL: Duration = Duration::from_secs(1);
 /// How long a renewed watch is given to refuse its version.
 const REFUSAL_TIME: Duration = Duration::from_millis(250);
+/// How long a kind must stay absent before a feed that has objects is emptied. A kind that is removed loses
+/// its objects first, so this more likely means one API server of several that has not finished starting.
+const ABSENCE_TO_EMPTY: Duration = Duration::from_secs(10);
+/// The first and the longest wait before a feed that did not fit is listed again.
+const NO_ROOM_WAITS: [Duration; 2] = [Duration::from_secs(10), Duration::from_secs(300)];
 
 metrics::declare! { LISTINGS = counter("kubebus.feed.listings", "Complete listings of a feed"); }
 
@@ -44,15 +46,29 @@ enum Error {
 }
 
 /// Relays a feed until it is dropped. After any failure of the bus it takes the stream again.
-pub(crate) async fn run(api: Api, bus: Bus, claim: Claim, wanted: Wanted) {
+pub(crate) async fn run(api: Api, room: Room, claim: Claim, wanted: Wanted) {
     let mut backoff = Backoff::up_to(Duration::from_secs(3));
     let mut reported = String::new();
+    let mut evictions = 0;
     loop {
         let began = Instant::now();
-        let Err(error) = match Output::take(&bus, &claim, &wanted).await {
+        let Err(error) = match Output::take(&room, &claim, &wanted).await {
             Ok(output) => Relay { api: &api, feed: &wanted.feed, output }.run().await,
             Err(error) => Err(error),
         };
+        if began.elapsed() > NO_ROOM_WAITS[1] {
+            evictions = 0;
+        }
+        if matches!(&error, kubebus_bus::Error::Refused(refusal) if refusal.code == Code::TooLarge) {
+            evictions += 1;
+            let wait = delay_after(evictions, NO_ROOM_WAITS[0], NO_ROOM_WAITS[1], 0.0);
+            tracing::warn!(feed = %wanted.feed, "{error}; trying again in {wait:?}");
+            let until = Instant::now() + wait;
+            while stay_empty(&room, &claim, &wanted, error.to_string(), until).await.is_err() {
+                backoff.wait().await;
+            }
+            continue;
+        }
         if began.elapsed() > Duration::from_secs(10) {
             backoff.reset();
             reported.clear();
@@ -62,6 +78,23 @@ pub(crate) async fn run(api: Api, bus: Bus, claim: Claim, wanted: Wanted) {
         }
         backoff.wait().await;
     }
+}
+
+/// Frees a feed's space, and tells its consumers `why` it is unknown.
+async fn stay_empty(
+    room: &Room,
+    claim: &Claim,
+    wanted: &Wanted,
+    why: String,
+    until: Instant,
+) -> Result<(), kubebus_bus::Error> {
+    if Instant::now() >= until {
+        return Ok(());
+    }
+    room.bus.delete_stream(&room.bus.subjects().feed_stream(&wanted.feed.id())).await?;
+    let mut output = Output::take(room, claim, wanted).await?;
+    output.declare(FeedState::Syncing, why).await?;
+    output.marking(tokio::time::sleep_until(until)).await
 }
 
 struct Relay<'a> {
@@ -128,6 +161,13 @@ impl Relay<'_> {
     async fn await_installation(&mut self) -> Result<Outcome<Source>, Error> {
         let Self { api, feed, .. } = *self;
         let stored = self.output.begin_listing().await?;
+        let doubted_until = Instant::now() + ABSENCE_TO_EMPTY;
+        while !stored.is_empty() && Instant::now() < doubted_until {
+            self.output.marking(sleep(DISCOVERY_POLL)).await?;
+            if self.ask(api.find(&feed.group, &feed.version, &feed.kind)).await? != Found::Absent {
+                return Ok(Outcome::Done);
+            }
+        }
         self.output.publish_deletions(stored).await?;
         self.output.declare(FeedState::NotServed, "the kind is not installed".into()).await?;
         while self.ask(api.look_up(&feed.group, &feed.version, &feed.kind)).await? == Found::Absent {
@@ -137,29 +177,40 @@ impl Relay<'_> {
     }
 
     async fn list(&mut self, source: &Source) -> Result<Outcome<Source>, Error> {
-        let api_version = &source.resource.api_version;
-        let mut page = self.ask(source.list("")).await?;
+        let mut pager = Pager::new(source);
+        let mut page = self.ask(pager.next()).await?;
         let mut unlisted = self.output.begin_listing().await?;
         loop {
-            let mut changes = Vec::new();
-            for object in page.items.iter().flatten() {
-                let listed = ObjectVersion::of(object)?;
+            page.objects.retain(|listed| {
                 let stored = unlisted.remove(&(listed.namespace.clone(), listed.name.clone()));
-                if !stored.is_some_and(|stored| is_current(&stored, &listed, api_version)) {
-                    changes.push(listed.change(Op::Put, object, api_version, &self.feed.kind));
-                }
-            }
-            self.output.publish(changes).await?;
-            if page.metadata.next.is_empty() {
+                !stored.is_some_and(|stored| stored.is(listed))
+            });
+            self.output.publish(page.objects).await?;
+            if page.is_last {
                 break;
             }
-            page = self.ask(source.list(&page.metadata.next)).await?;
+            page = self.later_page(&mut pager).await?;
         }
         self.output.publish_deletions(unlisted).await?;
-        self.output.mark.resource_version = page.metadata.resource_version;
-        self.output.mark.api_version = api_version.clone();
+        self.output.mark.resource_version = page.resource_version;
+        self.output.mark.api_version = source.resource.api_version.clone();
         LISTINGS.add(1, &self.output.labels);
         Ok(Outcome::Done)
+    }
+
+    /// Asks again for a page that fails, so that the earlier pages are not lost.
+    async fn later_page(&mut self, pager: &mut Pager<'_>) -> Result<Page, Error> {
+        let mut failures = 0;
+        loop {
+            let failure = match self.output.marking(pager.next()).await? {
+                Ok(page) => return Ok(page),
+                Err(failure) => failure,
+            };
+            failures += 1;
+            let Some(wait) = page_retry(&failure, failures) else { return Err(failure.into()) };
+            tracing::info!(feed = %self.feed, "asking for a page again in {wait:.1?}: {failure}");
+            self.output.marking(sleep(wait)).await?;
+        }
     }
 
     async fn check(&mut self, source: &Source) -> Result<Outcome<Source>, Error> {
@@ -196,16 +247,15 @@ impl Relay<'_> {
     /// Publishes the changes, and moves the feed's version past them. A failure is always the last event.
     async fn publish_events(&mut self, events: Vec<Event>) -> Result<(), Error> {
         let mut changes = Vec::new();
-        // Each change's span lasts until it is published.
-        let mut spans = Vec::new();
+        let mut in_transit = Vec::new();
         let mut version = self.output.mark.resource_version.clone();
         let mut ended = Ok(());
         for event in events {
             match event {
-                Event::Change(change, span) => {
+                Event::Change(change, transit) => {
                     version.clone_from(&change.resource_version);
                     changes.push(*change);
-                    spans.push(span);
+                    in_transit.push(transit);
                 }
                 Event::Bookmark(reached) => version = reached,
                 Event::Failed(failure) => ended = Err(failure.into()),
@@ -215,13 +265,4 @@ impl Relay<'_> {
         self.output.mark.resource_version = version;
         ended
     }
-}
-
-/// Whether the stream already has an object as it is listed. One that was withheld is tried again, as the
-/// server's limit may have been raised.
-fn is_current(stored: &Change, listed: &ObjectVersion, api_version: &str) -> bool {
-    stored.op == Op::Put
-        && stored.uid == listed.uid
-        && stored.resource_version == listed.resource_version
-        && stored.api_version == api_version
 }

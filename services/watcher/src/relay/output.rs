@@ -1,31 +1,76 @@
 //! What a relay writes into its feed's stream: changes in batches, and marks.
 
-use std::{collections::HashMap, pin::pin};
+use std::{collections::HashMap, pin::pin, time::Duration};
 
 use kubebus_bus::{
-    Bus, Claim, Error,
+    Claim, Error,
     feed::{Census, Change, MAX_BATCH, Publisher},
-    random_id,
+    hash, random_id,
 };
 use kubebus_protocol::{FeedState, Mark, Op, feed::MARK_INTERVAL};
 use kubebus_telemetry::metrics::{self, KeyValue};
 use tokio::time::Instant;
 
-use crate::wants::Wanted;
+use crate::{
+    room::{Room, does_not_fit},
+    wants::Wanted,
+};
 
 /// NATS stages each batch in files of its own, which costs more than storing a few messages one by one.
 const MIN_BATCH: usize = 12;
 const MAX_BATCH_BYTES: usize = 4 << 20;
+/// How much is published between two looks at the room that is left.
+const UNCHECKED_BYTES: usize = 1 << 20;
+/// While the store is full, a message is offered this often, this many times.
+const OFFER_PAUSE: Duration = Duration::from_millis(100);
+const OFFERS: usize = 100;
 
 metrics::declare! { CHANGES = counter("kubebus.feed.changes", "Changes published"); }
 
-/// The objects in a stream, without their bodies, by namespace and name.
-pub(super) type Inventory = HashMap<(String, String), Change>;
+/// The objects in a stream, by namespace and name.
+pub(super) type Inventory = HashMap<(String, String), Stored>;
+
+/// An object in a stream, with a hash in place of its body.
+pub(super) struct Stored {
+    change: Change,
+    body: u64,
+}
+
+impl Stored {
+    /// Whether the stream has the object as it is listed. Its version does not tell: when a schema gains a
+    /// default, the API server shows that at the old version. An object that was withheld is tried again, as
+    /// NATS's limit may have been raised.
+    pub fn is(&self, listed: &Change) -> bool {
+        self.change.op == listed.op && self.body == hash(&listed.body) && !listed.body.is_empty()
+    }
+}
+
+/// Counts the times that one message was refused for lack of space, while [`Room`] evicts a feed.
+#[derive(Default)]
+struct Offers(usize);
+
+impl Offers {
+    async fn must_repeat(&mut self, outcome: Result<(), Error>) -> Result<bool, Error> {
+        match outcome {
+            Err(error) if error.is_store_full() && self.0 < OFFERS => {
+                self.0 += 1;
+                tokio::time::sleep(OFFER_PAUSE).await;
+                Ok(true)
+            }
+            // It was this feed that was evicted.
+            Err(Error::NoStream) if self.0 > 0 => Err(does_not_fit("give NATS more storage")),
+            outcome => outcome.map(|()| false),
+        }
+    }
+}
 
 /// After any error the stream's state is in doubt, so this must be dropped and the feed taken anew.
 pub(super) struct Output<'a> {
     wanted: &'a Wanted,
+    room: &'a Room,
     publisher: Publisher,
+    /// The bytes published since the room was last looked at.
+    unchecked: usize,
     /// What the next mark will say.
     pub mark: Mark,
     mark_due: Instant,
@@ -35,14 +80,16 @@ pub(super) struct Output<'a> {
 
 impl<'a> Output<'a> {
     /// Takes over the feed's stream, and fences whoever had it before.
-    pub async fn take(bus: &Bus, claim: &Claim, wanted: &'a Wanted) -> Result<Self, Error> {
+    pub async fn take(room: &'a Room, claim: &Claim, wanted: &'a Wanted) -> Result<Self, Error> {
         let mut mark = Mark::default();
         mark.feed = wanted.feed.clone();
         mark.listing = random_id();
         mark.detail = "listing".into();
         Ok(Self {
             wanted,
-            publisher: Publisher::take(bus, claim, &mark).await?,
+            room,
+            publisher: Publisher::take(&room.bus, claim, &mark).await?,
+            unchecked: 0,
             mark,
             mark_due: Instant::now() + MARK_INTERVAL,
             objects: Census::default(),
@@ -58,11 +105,13 @@ impl<'a> Output<'a> {
             self.declare(FeedState::Syncing, "listing".into()).await?;
         }
         let mut stored = Inventory::new();
-        self.publisher
-            .inventory(|change| _ = stored.insert((change.namespace.clone(), change.name.clone()), change))
-            .await?;
+        let note = |mut change: Change| {
+            let body = hash(std::mem::take(&mut change.body));
+            stored.insert((change.namespace.clone(), change.name.clone()), Stored { change, body });
+        };
+        self.publisher.read_back(note).await?;
         self.objects = Census::default();
-        stored.values().for_each(|change| self.objects.note(change));
+        stored.values().for_each(|stored| self.objects.note(&stored.change));
         Ok(stored)
     }
 
@@ -76,8 +125,12 @@ impl<'a> Output<'a> {
         let mut gone = gone.into_values().peekable();
         while gone.peek().is_some() {
             let mut tombstones = Vec::new();
-            for change in gone.by_ref().take(100) {
+            let mut bytes = 0;
+            while let Some(Stored { change, .. }) =
+                gone.next_if(|_| tombstones.len() < 100 && bytes < MAX_BATCH_BYTES)
+            {
                 let body = self.publisher.last_body(&change.namespace, &change.name).await?;
+                bytes += body.len();
                 tombstones.push(Change { op: Op::Delete, traceparent: None, body, ..change });
             }
             self.publish(tombstones).await?;
@@ -98,10 +151,24 @@ impl<'a> Output<'a> {
             if position == count || count < MIN_BATCH || batch.len() == MAX_BATCH || bytes >= MAX_BATCH_BYTES
             {
                 CHANGES.add(batch.len() as u64, &self.labels);
-                self.publisher.publish(std::mem::take(&mut batch)).await?;
+                self.publish_batch(std::mem::take(&mut batch)).await?;
                 bytes = 0;
             }
         }
+        Ok(())
+    }
+
+    async fn publish_batch(&mut self, batch: Vec<Change>) -> Result<(), Error> {
+        let more: usize =
+            batch.iter().filter(|change| change.op != Op::Delete).map(|change| change.body.len()).sum();
+        self.unchecked += more;
+        if self.unchecked >= UNCHECKED_BYTES {
+            self.unchecked = 0;
+            let stored = self.publisher.state().await?.bytes;
+            self.room.make(&self.wanted.feed.id(), stored, more as u64).await?;
+        }
+        let mut offers = Offers::default();
+        while offers.must_repeat(self.publisher.publish(batch.clone()).await).await? {}
         Ok(())
     }
 
@@ -128,7 +195,9 @@ impl<'a> Output<'a> {
             mark.api_version.clear();
         }
         self.mark_due = Instant::now() + MARK_INTERVAL;
-        self.publisher.mark(&mark).await
+        let mut offers = Offers::default();
+        while offers.must_repeat(self.publisher.mark(&mark).await).await? {}
+        Ok(())
     }
 
     /// Awaits `work`, publishing marks meanwhile when they are due or asked for.

@@ -14,6 +14,7 @@ use serde_json::Value;
 use tokio::time::Instant;
 
 use super::{events, request::call_for};
+use crate::classify::has_fields;
 
 const REVIEW_KEPT: Duration = Duration::from_secs(30);
 const MAX_REVIEWS: usize = 10_000;
@@ -58,7 +59,6 @@ fn refusal(failure: Failure) -> Refusal {
     let code = match status.code {
         403 => Code::Forbidden,
         404 if status.names_an_object() => Code::NotFound,
-        404 => Code::NotServed,
         409 if status.reason == "AlreadyExists" => Code::AlreadyExists,
         409 => Code::Conflict,
         413 => Code::TooLarge,
@@ -70,13 +70,15 @@ fn refusal(failure: Failure) -> Refusal {
     let pause = status.retry_after.or((code == Code::Busy).then_some(DEFAULT_PAUSE));
     let mut refusal =
         Refusal::new(code, &status.message).after(pause.unwrap_or_default().min(Duration::from_secs(60)));
+    refusal.status = Some(status.code);
     refusal.warnings = status.warnings;
     refusal
 }
 
-fn done(answer: Answer, intent: &Intent) -> Result<Done, serde_json::Error> {
+fn done(answer: Answer, intent: &Intent) -> Result<Done, Refusal> {
     #[derive(Deserialize)]
     struct Head {
+        kind: String,
         #[serde(default)]
         metadata: Metadata,
     }
@@ -87,7 +89,11 @@ fn done(answer: Answer, intent: &Intent) -> Result<Done, serde_json::Error> {
         uid: String,
         resource_version: String,
     }
-    let Head { metadata } = serde_json::from_slice(&answer.body)?;
+    let Head { kind, metadata } = answer.json().map_err(refusal)?;
+    // Only a deletion, an eviction and a binding are answered with a Status. Any other is a proxy's.
+    if kind == "Status" && (intent.verb == Verb::Get || has_fields(intent)) && intent.target.kind != kind {
+        return Err(refusal(Failure::garbled("it is not the object")));
+    }
     let mut done = Done::default();
     done.uid = metadata.uid;
     done.resource_version = metadata.resource_version;
@@ -96,7 +102,8 @@ fn done(answer: Answer, intent: &Intent) -> Result<Done, serde_json::Error> {
         done.name = metadata.name;
     }
     if intent.return_object || intent.verb == Verb::Get {
-        let mut object: Value = serde_json::from_slice(&answer.body)?;
+        let too_deep = |error| refusal!(TooLarge, "cannot carry the resulting object: {error}");
+        let mut object: Value = serde_json::from_slice(&answer.body).map_err(too_deep)?;
         strip_managed_fields(object.get_mut("metadata"));
         done.object = Some(object);
     }
@@ -159,14 +166,17 @@ impl Executor {
         ]);
         let request = call_for(intent).to(&(path + &parameters), caller.user.as_deref());
         let outcome = self.api.call(request, caller.time_left()).await.map_err(refusal);
-        if outcome.as_ref().is_err_and(|refusal| refusal.code == Code::NotServed) {
+        if outcome
+            .as_ref()
+            .is_err_and(|refusal| (refusal.code, refusal.status) == (Code::Unavailable, Some(404)))
+        {
+            // The kind may be gone, or a proxy may have lost its backend. Discovery tells which.
             self.resources.lock().remove(&kind_of(target));
+            self.resource(intent).await?;
         }
         let answer = outcome?;
         let body = answer.body.clone();
-        done(answer, intent)
-            .map(|done| (done, body))
-            .map_err(|error| refusal!(TooLarge, "cannot carry the resulting object: {error}"))
+        Ok((done(answer, intent)?, body))
     }
 
     async fn resource(&self, intent: &Intent) -> Result<Arc<Resource>, Refusal> {

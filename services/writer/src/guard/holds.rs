@@ -48,12 +48,18 @@ impl Store {
         let name = if call.method == Method::POST { String::new() } else { format!("/{NAME}") };
         let manager = if call.method == Method::GET { "" } else { "?fieldManager=kubebus-writer" };
         let uri = format!("/api/v1/namespaces/{}/configmaps{name}{manager}", self.namespace);
-        Ok(parse(&self.api.call(call.to(&uri, None), CALL_TIME).await?.json()?))
+        let stored: Value = self.api.call(call.to(&uri, None), CALL_TIME).await?.json()?;
+        // A proxy's answer would otherwise end every hold.
+        if stored["kind"] == "ConfigMap" {
+            Ok(parse(&stored))
+        } else {
+            Err(Failure::garbled("it is no ConfigMap"))
+        }
     }
 
     pub async fn read(&self) -> Result<Holds, Failure> {
         match self.call(Call::default()).await {
-            Err(failure) if failure.code() == 404 => Ok(Holds::new()),
+            Err(failure) if failure.is_no_such_object() => Ok(Holds::new()),
             read => read,
         }
     }
@@ -64,8 +70,8 @@ impl Store {
         let data = json!({worker.as_str(): hold.map(|hold| json!(hold).to_string())});
         let patch = || self.call(Call::merge_patch(json!({"data": data})));
         match patch().await {
-            Err(failure) if failure.code() == 404 && hold.is_none() => return Ok(Holds::new()),
-            Err(failure) if failure.code() == 404 => {}
+            Err(failure) if failure.is_no_such_object() && hold.is_none() => return Ok(Holds::new()),
+            Err(failure) if failure.is_no_such_object() => {}
             patched => return patched,
         }
         match self.call(Call::post(json!({"metadata": {"name": NAME}, "data": data}))).await {

@@ -76,6 +76,11 @@ fn may_have_landed(outcome: &Result<Done, Refusal>) -> bool {
     outcome.as_ref().err().is_none_or(|refusal| matches!(refusal.code, Code::Timeout | Code::Unavailable))
 }
 
+/// Whether the API server answered 500, as it does for every write while a fail-closed webhook is down.
+fn was_failed(outcome: &Result<Done, Refusal>) -> bool {
+    outcome.as_ref().is_err_and(|refusal| refusal.status == Some(500))
+}
+
 impl Guards {
     /// Also gives the Events that the guards want recorded.
     pub fn new(bus: Bus, limits: Limits) -> (Self, mpsc::Receiver<Intent>) {
@@ -157,7 +162,7 @@ impl Guards {
         diff: Option<&Diff>,
     ) {
         match findings {
-            Findings::Deletion(object) if !may_have_landed(outcome) => {
+            Findings::Deletion(object) if !may_have_landed(outcome) || was_failed(outcome) => {
                 self.state.lock().breaker.uncount(worker, &object);
                 self.tell(worker, News::NotDeleted(object)).await;
             }

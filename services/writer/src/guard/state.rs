@@ -32,7 +32,7 @@ pub(super) enum News {
 
 pub(super) struct State {
     pub limits: Limits,
-    /// The number of writer replicas, over which each budget is split.
+    /// The number of writer replicas on duty, over which each budget is split.
     pub replicas: u32,
     stored: Holds,
     /// The breaker's holds that are not in Kubernetes yet.

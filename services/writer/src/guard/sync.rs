@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, convert::Infallible, time::Duration};
 
 use async_nats::{Message, Subscriber};
 use futures::StreamExt;
-use kubebus_bus::{Backoff, Bus, Error, Member, Roster};
+use kubebus_bus::{Backoff, Bus, Error, Member, Roster, Share};
 use kubebus_kube::{Api, Failure};
 use kubebus_protocol::{Code, HeldBy, Hold, Name, Order, Refusal, guard::REPORT_KEY, refusal};
 use kubebus_telemetry::{
@@ -29,7 +29,7 @@ pub(crate) struct HoldSync<'a> {
     store: Store,
     member: &'a Member,
     writers: Roster,
-    orders: Subscriber,
+    orders: Share,
     notes: Option<Subscriber>,
     problem: String,
     holds: BTreeMap<Name, Hold>,
@@ -38,17 +38,17 @@ pub(crate) struct HoldSync<'a> {
 }
 
 impl<'a> HoldSync<'a> {
-    pub async fn start(guards: &'a Guards, api: Api, member: &'a Member) -> Result<Self, Error> {
+    pub async fn start(
+        guards: &'a Guards,
+        api: Api,
+        member: &'a Member,
+        writers: Roster,
+    ) -> Result<Self, Error> {
         let bus = &guards.bus;
-        let orders = bus
-            .client()
-            .queue_subscribe(bus.subjects().hold(), "writer".into())
-            .await
-            .map_err(Error::nats)?;
+        let orders = bus.share(bus.subjects().hold()).await?;
         let notes = Some(bus.client().subscribe(guards.subject()).await.map_err(Error::nats)?);
         let limits = guards.state.lock().limits.clone();
         let store = Store::new(api, limits.holds_namespace);
-        let writers = Roster::follow(member.bucket().clone());
         // They are zeroed by the first report, so that dashboards find the metrics from the start.
         let built_in = limits
             .profiles
@@ -194,7 +194,7 @@ impl<'a> HoldSync<'a> {
     }
 
     fn report(&mut self) {
-        let replicas = self.writers.view().borrow().active().count();
+        let replicas = self.writers.view().borrow().eligible().len();
         let mut series = BTreeMap::new();
         let mut report = {
             let mut state = self.guards.state.lock();

@@ -6,7 +6,7 @@ use std::{sync::Arc, time::Duration};
 
 use async_nats::{Message, Subscriber};
 use futures::{FutureExt, StreamExt};
-use kubebus_bus::{Bucket, Bus, Error};
+use kubebus_bus::{Bucket, Bus, Error, Share};
 use kubebus_protocol::{Code, Done, Refusal};
 use tokio::{sync::Semaphore, task::unconstrained, time::timeout};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
@@ -23,7 +23,7 @@ const ENROLMENTS_AT_ONCE: usize = 16;
 pub(crate) struct Server {
     bus: Bus,
     pipeline: Arc<Pipeline>,
-    intents: Subscriber,
+    intents: Share,
     intake: Intake,
     enrolments: Subscriber,
     enrolling: Arc<Semaphore>,
@@ -33,11 +33,13 @@ pub(crate) struct Server {
 impl Server {
     /// Joins the queue group, in which NATS gives each message to one replica.
     pub async fn subscribe(bus: Bus, pipeline: Arc<Pipeline>) -> Result<Self, Error> {
-        let subscribe = |topic| bus.client().queue_subscribe(bus.subjects().scoped(topic), "writer".into());
+        // Making a bucket needs no API server, so a replica that is off duty does it too.
+        let enrolments =
+            bus.client().queue_subscribe(bus.subjects().scoped("enrol.*"), "writer".into()).await;
         Ok(Self {
-            intents: subscribe("write.*").await.map_err(Error::nats)?,
+            intents: bus.share(bus.subjects().scoped("write.*")).await?,
             intake: Intake::default(),
-            enrolments: subscribe("enrol.*").await.map_err(Error::nats)?,
+            enrolments: enrolments.map_err(Error::nats)?,
             enrolling: Arc::new(Semaphore::new(ENROLMENTS_AT_ONCE)),
             tasks: TaskTracker::new(),
             bus,
@@ -94,12 +96,12 @@ impl Server {
     /// Waits for the intents in flight. With `take_the_rest`, what NATS has already routed here is answered
     /// too, so that a rolling restart costs workers no timeout.
     pub async fn stop(self, take_the_rest: bool) {
-        let Self { pipeline, mut intents, mut intake, enrolments, tasks, .. } = self;
+        let Self { pipeline, intents, mut intake, enrolments, tasks, .. } = self;
         drop(enrolments);
         if take_the_rest {
             let taking = async {
-                _ = intents.drain().await;
-                let mut rest = futures::stream::iter(std::iter::from_fn(|| intake.pop())).chain(&mut intents);
+                let sent_here = intents.finish().await;
+                let mut rest = futures::stream::iter(std::iter::from_fn(|| intake.pop())).chain(sent_here);
                 while let Some(message) = rest.next().await {
                     pipeline.accept(message, &tasks).await;
                 }

@@ -24,12 +24,16 @@ use serde_json::json;
 use tokio::sync::watch;
 
 use super::{Change, Incoming};
-use crate::{Bus, Claim, Error, Replay, connection::protocol_headers, jetstream::TIMEOUT, random_id};
+use crate::{
+    Bus, Claim, Error, Replay, StreamState, connection::protocol_headers, jetstream::TIMEOUT, random_id,
+};
 
 /// The most changes to pass to [`Publisher::publish`] at once.
 pub const MAX_BATCH: usize = 500;
 /// Far longer than a consumer can lag without counting as stalled.
 const TOMBSTONE_LIFE: Duration = Duration::from_secs(600);
+/// Of a larger object a tombstone keeps only the outline, so that deleting it frees its space.
+const MAX_TOMBSTONE: usize = 64 << 10;
 /// Room for the headers that make a message part of a batch, and for NATS's framing.
 const HEADER_ROOM: usize = 256;
 const FEED_METADATA: &str = "kubebus.feed";
@@ -45,7 +49,8 @@ pub fn described_by(metadata: &std::collections::BTreeMap<String, String>) -> Op
     serde_json::from_str(metadata.get(FEED_METADATA)?).ok()
 }
 
-/// The right to append to a feed's stream. After any error it must be dropped, and the feed taken anew.
+/// The right to append to a feed's stream. After any error but [a full store](Error::is_store_full) it
+/// must be dropped, and the feed taken anew.
 pub struct Publisher {
     bus: Bus,
     id: FeedId,
@@ -82,10 +87,15 @@ impl Publisher {
 
     /// Shows `each` every object that the stream holds, without its body, and erases foreign messages.
     pub async fn inventory(&mut self, mut each: impl FnMut(Change)) -> Result<(), Error> {
+        self.read_back(|change| each(Change { body: Bytes::new(), ..change })).await
+    }
+
+    /// As [`Self::inventory`], with the bodies.
+    pub async fn read_back(&mut self, mut each: impl FnMut(Change)) -> Result<(), Error> {
         let subjects = self.bus.subjects();
         let prefix = subjects.feed_prefix(&self.id);
         let marks = subjects.mark(&self.id);
-        let mut replay = Replay::headers(&self.bus, &subjects.feed_stream(&self.id)).await?;
+        let mut replay = Replay::open(&self.bus, &subjects.feed_stream(&self.id), &[]).await?;
         let mut foreign = Vec::new();
         loop {
             let delivery = replay.next().await?.ok_or(Error::Broken("the stream lacks its last message"))?;
@@ -124,7 +134,12 @@ impl Publisher {
 
     /// The number of messages in the stream.
     pub async fn messages(&self) -> Result<u64, Error> {
-        Ok(self.bus.stream_state(&self.bus.subjects().feed_stream(&self.id)).await?.messages)
+        Ok(self.state().await?.messages)
+    }
+
+    /// How much the stream holds.
+    pub async fn state(&self) -> Result<StreamState, Error> {
+        self.bus.stream_state(&self.bus.subjects().feed_stream(&self.id)).await
     }
 
     /// Publishes a mark.
@@ -141,7 +156,8 @@ impl Publisher {
             let mut headers = change.headers();
             let header_size: usize =
                 headers.iter().map(|(name, values)| AsRef::<str>::as_ref(name).len() + values[0].as_str().len() + 4).sum();
-            let fits = |body: &[u8]| body.len() + header_size + HEADER_ROOM <= limit;
+            let most = if change.op == Op::Delete { MAX_TOMBSTONE.min(limit) } else { limit };
+            let fits = |body: &[u8]| body.len() + header_size + HEADER_ROOM <= most;
             if !fits(&change.body) {
                 change.body = Outline::of(&change.body).filter(|outline| fits(outline)).unwrap_or_default().into();
                 if change.op == Op::Put {

@@ -1,5 +1,6 @@
 //! Putting the parts together: declaring a worker, running it as a program, and reaching it from outside.
 
+mod fitness;
 mod handle;
 mod process;
 mod worker;

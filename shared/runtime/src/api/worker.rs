@@ -1,13 +1,11 @@
 //! Declaring a worker, and running one replica of it.
 
-use std::{convert::Infallible, sync::Arc, time::Duration};
+use std::{convert::Infallible, sync::Arc};
 
-use kubebus_bus::{Host, Member, Role};
-use kubebus_protocol::{Feed, feed::Invalid};
-use kubebus_telemetry::Check;
-use tokio::time::Instant;
+use kubebus_bus::{Claims, Host, Member, Role};
+use kubebus_protocol::{Feed, Spread, feed::Invalid};
 
-use super::handle::Handle;
+use super::{fitness, handle::Handle};
 use crate::{
     cache::{AnyCache, Data, FeedSet, Registry, Shape, Store, UNUSED_FOR},
     model::{Halt, Key, Object, Plan},
@@ -134,6 +132,9 @@ impl Worker {
     }
 
     /// Sets how many keys one replica reconciles at once. The default is 16.
+    ///
+    /// A pass that has waited 1.5 s for the writer does not count, so that a few slow calls do not stop the
+    /// other keys. With 1, there is only ever one pass.
     pub fn concurrency(self, keys: usize) -> Self {
         Self { concurrency: keys.max(1), ..self }
     }
@@ -177,28 +178,19 @@ impl Worker {
         let member = Member::join(&bus, host.member, version, true, &host.health);
         let dispatcher =
             Dispatcher::new(registry.clone(), Writer::new(bus, version), reconciler, self.concurrency);
+        let claims = Claims::start(&member, Spread::Even);
+        let unstuck = host.health.check(format!("{name}: passes"));
         tokio::select! {
-            () = dispatcher.run(&member, &host.shutdown) => {}
-            never = self.tend(&member, &loaded) => match never {},
+            () = dispatcher.run(&member, &claims, unstuck, &host.shutdown) => {}
+            never = fitness::keep(&self.declared, &member, claims.roster(), &loaded) => match never {},
+            never = self.retire_unused_feeds() => match never {},
         }
+        drop(claims);
         member.leave().await;
         Ok(())
     }
 
-    /// Reports the replica warm and ready once its declared feeds have loaded, and then retires unused
-    /// feeds. It stays ready through a later stall, as last-known reads still work.
-    async fn tend(&self, member: &Member, loaded: &Check) -> Infallible {
-        let began = Instant::now();
-        while let Some(why) = self.declared.iter().find_map(|cache| cache.unsettled()) {
-            if began.elapsed() < Duration::from_secs(10) {
-                loaded.wait(why)
-            } else {
-                loaded.fail(why)
-            }
-            tokio::time::sleep(Duration::from_millis(25)).await;
-        }
-        member.warm();
-        loaded.pass();
+    async fn retire_unused_feeds(&self) -> Infallible {
         loop {
             tokio::time::sleep(UNUSED_FOR).await;
             self.sweeps.iter().for_each(|sweep| sweep());

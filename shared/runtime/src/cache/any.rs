@@ -33,6 +33,8 @@ pub(crate) trait AnyCache: Send + Sync {
     fn start(self: Arc<Self>, schedule: Arc<Schedule>, bus: Bus, stopped: CancellationToken);
     /// Why the cache has neither loaded nor been refused, if so.
     fn unsettled(&self) -> Option<String>;
+    /// Why the cache is not complete now, if so.
+    fn incomplete(&self) -> Option<String>;
     fn keys(&self) -> Vec<Key>;
     fn has_key(&self, key: &Key) -> bool;
     fn cached(&self, key: &Key) -> Cached;
@@ -55,7 +57,14 @@ impl<T: Data> AnyCache for Cache<T> {
     fn unsettled(&self) -> Option<String> {
         let state = self.state.read();
         let settled = state.loaded || state.status.state == FeedState::Forbidden;
-        (!settled).then(|| format!("{} is {} ({})", self.feed, state.status.word(), state.status.detail))
+        drop(state);
+        self.incomplete().filter(|_| !settled)
+    }
+
+    fn incomplete(&self) -> Option<String> {
+        let status = &self.state.read().status;
+        (!status.state.is_complete())
+            .then(|| format!("{} is {} ({})", self.feed, status.word(), status.detail))
     }
 
     fn keys(&self) -> Vec<Key> {

@@ -14,7 +14,7 @@ use tokio::time::Instant;
 use super::{any::AnyCache, registry::Registry, store::Store, table::Shape, updater::Data};
 use crate::{
     model::Unknown,
-    schedule::{Part, Trigger},
+    schedule::{Part, Topic, Trigger},
 };
 
 /// Which feeds are followed can depend on what users put in their objects, so the number is bounded.
@@ -103,6 +103,7 @@ impl<T: Data> FeedSet<T> {
             self.0.registry.remove(store.cache.id);
             store.cache.stop.cancel();
             let topics = [Part::Use, Part::Status].map(|part| part.of(store.cache.id));
+            let topics = topics.into_iter().chain([Topic::ROOM_FOR_A_FEED]);
             self.0.registry.schedule.wake(keys, topics, &Trigger::plain("feed"));
         }
     }

@@ -1,6 +1,6 @@
 //! What a pass sees: its key, the time, and tracked reads.
 
-use std::sync::Arc;
+use std::{pin::pin, sync::Arc, time::Duration};
 
 use jiff::Timestamp;
 use kubebus_bus::Claim;
@@ -11,9 +11,22 @@ use serde::de::DeserializeOwned;
 use crate::{
     cache::{Correction, Data, FeedSet, Registry, Store, View},
     model::{Halt, Key, Object, Stop, Unknown},
-    schedule::Part,
+    schedule::{Part, Topic},
     write::{PendingWrite, Writer, decode, found},
 };
+
+/// A little longer than the writer takes to find that a call is slow, and to limit those like it.
+const STEP_ASIDE_AFTER: Duration = Duration::from_millis(1500);
+
+/// What a pass has sent.
+#[derive(Default)]
+pub(crate) struct Sent {
+    pub pending: Vec<PendingWrite>,
+    /// Whether there was a write that is not a heartbeat.
+    pub wrote: bool,
+    /// Whether an intent was about a Secret, whose values a refusal may quote.
+    pub about_a_secret: bool,
+}
 
 /// One pass over one key. When anything read through it changes, the key runs again.
 pub struct Context {
@@ -25,7 +38,7 @@ pub struct Context {
     pub(crate) now: Timestamp,
     pub(crate) corrections: Vec<Correction>,
     pub(crate) answers: Vec<(Intent, Result<Done, Refusal>)>,
-    pub(crate) pending: Mutex<Vec<PendingWrite>>,
+    pub(crate) sent: Mutex<Sent>,
 }
 
 impl Context {
@@ -70,7 +83,11 @@ impl Context {
 
     /// The store of one of a set's feeds, which is started if need be and runs while some key reads it.
     pub fn store<T: Data>(&self, set: &FeedSet<T>, feed: &Feed) -> Result<Store<T>, Unknown> {
-        let store = set.start(feed, false)?;
+        let store = set.start(feed, false).or_else(|_| {
+            // The key must wait for room. There may have been some just before this note, so try again.
+            self.registry.schedule.note(&self.key, Topic::ROOM_FOR_A_FEED);
+            set.start(feed, false)
+        })?;
         self.registry.schedule.note(&self.key, Part::Use.of(store.cache.id));
         Ok(store)
     }
@@ -117,15 +134,31 @@ impl Context {
         request.claim = Some(self.claim.reference().clone());
         request.cause = self.cause.clone();
         request.key = self.key.to_string();
-        let outcome = self.writer.deliver(&mut request).await;
+        let outcome = self.deliver(&mut request).await;
         if outcome.is_ok() {
             tracing::debug!(key = %self.key, "sent {} of {}", request.intent.verb.as_str(), request.intent.target);
         }
+        let intent = &request.intent;
         // No cache will ever show a shadow's write.
-        if outcome.is_err() || !self.writer.bus.is_shadow() {
-            let pending = PendingWrite::after(&self.registry.caches(), &request.intent, &outcome);
-            self.pending.lock().extend(pending);
-        }
+        let shows = outcome.is_err() || !self.writer.bus.is_shadow();
+        let pending =
+            if shows { PendingWrite::after(&self.registry.caches(), intent, &outcome) } else { Vec::new() };
+        let mut sent = self.sent.lock();
+        sent.pending.extend(pending);
+        sent.wrote |= intent.is_write() && !intent.heartbeat;
+        sent.about_a_secret |= intent.target.is_secret();
         outcome
+    }
+
+    /// A pass that waits long for a call lets another key run meanwhile. Not so for a Lease: when those are
+    /// slow, more of them at once would only make each miss its short deadline.
+    async fn deliver(&self, request: &mut Request) -> Result<Done, Refusal> {
+        let is_lease = request.intent.target.kind == "Lease";
+        let mut delivering = pin!(self.writer.deliver(request));
+        if let Ok(outcome) = tokio::time::timeout(STEP_ASIDE_AFTER, &mut delivering).await {
+            return outcome;
+        }
+        let _aside = (!is_lease).then(|| self.registry.schedule.step_aside());
+        delivering.await
     }
 }

@@ -1,19 +1,27 @@
 //! Runs the keys of the shards that this replica owns.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, HashMap},
+    sync::Arc,
+    time::Duration,
+};
 
 use kubebus_bus::{Claim, Claims, Member, Owned};
 use kubebus_protocol::{
-    ClaimRef, Spread,
+    ClaimRef,
+    member::FAILING,
     shard::{SHARDS, claim_name},
 };
-use kubebus_telemetry::metrics::{self, KeyValue};
+use kubebus_telemetry::{
+    Check,
+    metrics::{self, KeyValue},
+};
 use tokio::{task::JoinSet, time::Instant};
 use tokio_util::sync::CancellationToken;
 
 use super::{
     reconcile::Reconcile,
-    run::{End, KeyState, Pass},
+    run::{DECISION_TIME, End, KeyState, Pass},
 };
 use crate::{
     cache::Registry,
@@ -25,8 +33,15 @@ use crate::{
 /// How long passes in flight may go on after a shutdown. It is within a pod's default grace period.
 const DRAIN_TIME: Duration = Duration::from_secs(15);
 const REPORT_EVERY: Duration = Duration::from_secs(1);
+/// For each pass that may run, this many more may have stepped aside to wait for a slow call.
+const ASIDE_PER_PASS: usize = 4;
+/// A decision that goes on this long has outlived its own time limit, so it blocks a thread.
+const STUCK_AFTER: Duration = DECISION_TIME.saturating_add(Duration::from_secs(5));
+/// How much of a failure's message goes out with every renewal.
+const MAX_QUOTED: usize = 400;
 
 metrics::declare! {
+    FAILING_KEYS = gauge("kubebus.keys.failing", "Keys whose every pass has failed for 10 seconds or more");
     SHARDS_OWNED = gauge("kubebus.shards", "Shards that a replica holds");
     WAITING = gauge("kubebus.queue.keys", "Keys that are due and not yet running");
 }
@@ -45,6 +60,8 @@ pub(crate) struct Dispatcher<R: Reconcile> {
     concurrency: usize,
     shards: Vec<Option<Claim>>,
     states: HashMap<Key, KeyState<R::Memory>>,
+    /// The keys that keep failing, each with its latest failure.
+    failing: BTreeMap<Key, String>,
     running: JoinSet<Finished<R::Memory>>,
 }
 
@@ -57,13 +74,19 @@ impl<R: Reconcile> Dispatcher<R> {
             concurrency,
             shards: vec![None; SHARDS],
             states: HashMap::new(),
+            failing: BTreeMap::new(),
             running: JoinSet::new(),
         }
     }
 
-    /// Returns after `shutdown`, once the passes in flight have ended.
-    pub async fn run(mut self, member: &Member, shutdown: &CancellationToken) {
-        let claims = Claims::start(member, Spread::Even);
+    /// Returns after `shutdown`, once the passes in flight have ended. `unstuck` fails while a decision hangs.
+    pub async fn run(
+        mut self,
+        member: &Member,
+        claims: &Claims,
+        unstuck: Check,
+        shutdown: &CancellationToken,
+    ) {
         claims.want((0..SHARDS).map(claim_name).collect());
         let mut owned = claims.owned();
         let mut standing = member.standing();
@@ -86,7 +109,10 @@ impl<R: Reconcile> Dispatcher<R> {
                 () = self.registry.schedule.work.notified() => {}
                 () = tokio::time::sleep_until(timer.unwrap_or_else(Instant::now)), if timer.is_some() => {}
                 _ = standing.changed() => {}
-                _ = report.tick() => self.report(),
+                _ = report.tick() => {
+                    self.report();
+                    self.report_trouble(member, &unstuck);
+                }
             }
         }
         _ = tokio::time::timeout(DRAIN_TIME, async { while self.running.join_next().await.is_some() {} })
@@ -95,7 +121,11 @@ impl<R: Reconcile> Dispatcher<R> {
 
     /// Starts as many passes as may run, and gives the next timer if there is room for more.
     fn start_passes(&mut self) -> Option<Instant> {
-        while self.running.len() < self.concurrency {
+        // A worker that asks for one pass at a time may rely on that.
+        let most_aside =
+            if self.concurrency > 1 { self.concurrency.saturating_mul(ASIDE_PER_PASS) } else { 0 };
+        let aside = self.registry.schedule.lock().aside.min(most_aside);
+        while self.running.len().saturating_sub(aside) < self.concurrency {
             let queue = &mut self.registry.schedule.lock().queue;
             let Some((key, triggers)) = queue.pop(Instant::now()) else { return queue.next_timer() };
             let Some(claim) = self.shards[key.shard()].clone() else {
@@ -122,6 +152,8 @@ impl<R: Reconcile> Dispatcher<R> {
     fn finish(&mut self, Finished { key, claim, state, end }: Finished<R::Memory>) {
         let owned = self.shards[key.shard()].as_ref().is_some_and(|current| *current.reference() == claim);
         let keep = owned && (!end.settled || self.registry.has_key(&key));
+        self.failing.remove(&key);
+        self.failing.extend(state.failures.lasting.clone().filter(|_| keep).map(|why| (key.clone(), why)));
         let mut schedule = self.registry.schedule.lock();
         schedule.queue.finish(&key, end.timer.filter(|_| owned));
         if keep {
@@ -148,6 +180,7 @@ impl<R: Reconcile> Dispatcher<R> {
             let mut schedule = self.registry.schedule.lock();
             if schedule.shards != kept {
                 self.states.retain(|key, _| is_in(kept, key));
+                self.failing.retain(|key, _| is_in(kept, key));
                 schedule.queue.retain(|key| is_in(kept, key));
                 for key in schedule.dependencies.keys().iter().filter(|key| !is_in(kept, key)) {
                     schedule.dependencies.forget(key);
@@ -168,5 +201,22 @@ impl<R: Reconcile> Dispatcher<R> {
         let schedule = self.registry.schedule.lock();
         SHARDS_OWNED.record(schedule.shards.count_ones().into(), &labels);
         WAITING.record(schedule.queue.waiting() as i64, &labels);
+        FAILING_KEYS.record(self.failing.len() as i64, &labels);
+    }
+
+    fn report_trouble(&self, member: &Member, unstuck: &Check) {
+        let failing = self.failing.first_key_value().map(|(key, why)| {
+            let others = if self.failing.len() > 1 {
+                format!(" and {} more", self.failing.len() - 1)
+            } else {
+                String::new()
+            };
+            format!("{key:.MAX_QUOTED$}{others}: {why:.MAX_QUOTED$}", key = key.as_str())
+        });
+        member.set_or_remove_detail(FAILING, failing);
+        match self.registry.schedule.lock().deciding.iter().find(|(_, since)| since.elapsed() > STUCK_AFTER) {
+            Some((key, _)) => unstuck.stuck(format_args!("the worker's function does not return for {key}")),
+            None => unstuck.pass(),
+        }
     }
 }

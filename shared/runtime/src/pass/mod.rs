@@ -4,6 +4,7 @@
 mod context;
 mod dispatch;
 mod reconcile;
+mod retry;
 mod run;
 
 pub use context::Context;

@@ -3,8 +3,8 @@
 use std::{panic::AssertUnwindSafe, sync::Arc, time::Duration};
 
 use futures::FutureExt;
-use kubebus_bus::{Claim, delay_after};
-use kubebus_protocol::{Cause, Refusal, Verb};
+use kubebus_bus::Claim;
+use kubebus_protocol::{Cause, Code, Refusal, Verb};
 use kubebus_telemetry::{
     conventions,
     metrics::{self, KeyValue},
@@ -13,7 +13,7 @@ use kubebus_telemetry::{
 use tokio::time::Instant;
 use tracing::{Instrument, Span};
 
-use super::{context::Context, reconcile::Reconcile};
+use super::{context::Context, reconcile::Reconcile, retry::Failures};
 use crate::{
     cache::Registry,
     model::{Halt, Key, Plan, Stop},
@@ -21,10 +21,10 @@ use crate::{
     write::{PATIENCE, PendingWrite, Writer},
 };
 
-const DECISION_TIME: Duration = Duration::from_secs(60);
+pub(super) const DECISION_TIME: Duration = Duration::from_secs(60);
 const MAX_ASKS: usize = 256;
-/// The ceiling while a server is unreachable, so that work resumes soon after it is back.
-const MAX_TRANSIENT_BACKOFF: Duration = Duration::from_secs(3);
+/// A shadow's writes never land, so a key that looks again to see their effect would plan them without end.
+const SHADOW_REST: Duration = Duration::from_secs(60);
 const MAX_TIMER: Duration = Duration::from_secs(365 * 24 * 3600);
 
 metrics::declare! {
@@ -41,7 +41,7 @@ pub(crate) struct KeyState<M> {
     pending: Vec<PendingWrite>,
     /// The triggers of passes that did not finish, so that the eventual write names its real cause.
     triggers: Vec<Arc<Trigger>>,
-    failures: u32,
+    pub(super) failures: Failures,
     /// The end of a pause that the writer asked for. A new change does not end the pause early. The key's
     /// own timer does, because a heartbeat may depend on it.
     not_before: Option<Instant>,
@@ -61,9 +61,16 @@ pub(crate) struct Pass {
     pub key: Key,
 }
 
-/// The wait after the `failures`th failure in a row: from 10 ms, doubling, less up to a quarter.
-fn backoff(failures: u32, ceiling: Duration) -> Duration {
-    delay_after(failures, Duration::from_millis(10), ceiling, 0.25)
+impl<M> KeyState<M> {
+    /// Forgets the writes that the caches show, and has the key woken when another one arrives.
+    fn await_caches(&mut self, registry: &Registry, key: &Key) {
+        // Each write that is not shown yet is noted and then checked again, so that its arrival is not missed.
+        self.pending.retain(|pending| !pending.is_shown());
+        self.pending.retain(|pending| {
+            registry.schedule.note(key, Part::Version(&pending.key).of(pending.cache.id()));
+            !pending.is_shown()
+        });
+    }
 }
 
 /// Puts first the trigger that best explains a write: the oldest change, but not one that the key made.
@@ -91,12 +98,7 @@ impl Pass {
 
     /// Until when the key must wait for the writer or for its caches, unless they catch up sooner.
     fn wait<M>(&self, state: &mut KeyState<M>) -> Option<Instant> {
-        // Each write that is not shown yet is noted and then checked again, so that its arrival is not missed.
-        state.pending.retain(|pending| !pending.is_shown());
-        state.pending.retain(|pending| {
-            self.registry.schedule.note(&self.key, Part::Version(&pending.key).of(pending.cache.id()));
-            !pending.is_shown()
-        });
+        state.await_caches(&self.registry, &self.key);
         let waits = state.pending.iter().map(|pending| pending.deadline).chain(state.not_before);
         waits.filter(|until| *until > Instant::now()).min()
     }
@@ -133,7 +135,7 @@ impl Pass {
             now: jiff::Timestamp::now(),
             corrections: Vec::new(),
             answers: Vec::new(),
-            pending: Default::default(),
+            sent: Default::default(),
         };
         let mut timer = None;
         let mut wrote = false;
@@ -145,9 +147,14 @@ impl Pass {
             send(&cx, plan).await
         };
         let result = result.await;
-        for new in cx.pending.get_mut().drain(..) {
+        let sent = std::mem::take(cx.sent.get_mut());
+        for new in sent.pending {
             state.pending.retain(|old| old.key != new.key || old.cache.id() != new.cache.id());
             state.pending.push(new);
+        }
+
+        if sent.wrote && cx.writer.bus.is_shadow() {
+            timer = timer.map(|timer| timer.max(Instant::now() + SHADOW_REST));
         }
 
         let worker = KeyValue::new("worker", cx.writer.bus.identity().to_string());
@@ -159,14 +166,15 @@ impl Pass {
                     LATENCY.record(first.at.elapsed().as_secs_f64(), std::slice::from_ref(&worker));
                 }
                 state.triggers = Vec::new();
-                state.failures = 0;
+                state.failures = Failures::default();
                 ("done", None)
             }
             Err(Halt(Stop::Unknown(unknown))) => {
                 tracing::debug!(key = %cx.key, "waiting: {unknown}");
+                state.failures.lasting = None;
                 ("unknown", None)
             }
-            Err(halt) => fail(&cx, state, &halt, reconciler.max_backoff()),
+            Err(halt) => fail(&cx, state, &halt, reconciler.max_backoff(), !sent.about_a_secret),
         };
         state.not_before = state.not_before.map(|until| timer.map_or(until, |timer| until.min(timer)));
         DURATION.record(began.elapsed().as_secs_f64(), std::slice::from_ref(&worker));
@@ -198,7 +206,11 @@ async fn decide<R: Reconcile>(
 ) -> Result<Plan, Halt> {
     while cx.answers.len() <= MAX_ASKS {
         let deciding = AssertUnwindSafe(async { reconciler.reconcile(cx, memory).await }).catch_unwind();
-        match tokio::time::timeout(DECISION_TIME, deciding).await {
+        // The limit cannot end a function that never awaits, so the dispatcher looks out for one.
+        cx.registry.schedule.lock().deciding.insert(cx.key.clone(), Instant::now());
+        let decided = tokio::time::timeout(DECISION_TIME, deciding).await;
+        cx.registry.schedule.lock().deciding.remove(&cx.key);
+        match decided {
             Ok(Ok(Err(Halt(Stop::Ask(intent))))) => {
                 let answer = cx.send((*intent).clone()).await;
                 cx.answers.push((*intent, answer));
@@ -226,6 +238,10 @@ async fn send(cx: &Context, plan: Plan) -> Result<(), Halt> {
         let target = intent.target.clone();
         match cx.send(intent).await {
             Ok(_) => {}
+            // Whatever limits Events is there to drop them.
+            Err(refusal) if verb == Verb::Event && refusal.code == Code::Busy => {
+                tracing::debug!(key = %cx.key, "dropping an Event: {refusal}")
+            }
             Err(refusal) if verb == Verb::Event && refusal.code.is_transient() => lost_event = Some(refusal),
             Err(refusal) if verb == Verb::Event => {
                 tracing::warn!(key = %cx.key, "cannot record an Event: {refusal}")
@@ -248,34 +264,38 @@ fn fail<M>(
     state: &mut KeyState<M>,
     halt: &Halt,
     longest: Duration,
+    quotable: bool,
 ) -> (&'static str, Option<Instant>) {
-    state.failures = state.failures.saturating_add(1);
-    let (outcome, ceiling, expected) = match &halt.0 {
-        Stop::Refused(refusal) => {
-            let longest_pause = if refusal.code.is_guard() { longest } else { Duration::MAX };
-            state.not_before = Some(Instant::now() + refusal.retry_after().min(longest_pause));
-            let transient = refusal.code.is_transient();
-            let ceiling = if transient { MAX_TRANSIENT_BACKOFF.min(longest) } else { longest };
-            (refusal.code.as_str(), ceiling, transient || refusal.code.is_stale_read())
-        }
-        _ => ("failed", longest, false),
-    };
-    conventions::failed(&Span::current(), outcome);
+    let now = Instant::now();
+    let is_worth_a_warning = state.failures.count(halt, quotable, now);
     let worker = cx.writer.bus.identity().as_str();
-    // Races and outages hit many keys at once, so they are worth a line only once they last.
-    if state.failures.is_power_of_two() && (!expected || state.failures >= 32) {
-        tracing::warn!(worker, key = %cx.key, attempt = state.failures, "reconcile failed: {halt}");
+    let attempt = state.failures.count;
+    if is_worth_a_warning {
+        tracing::warn!(worker, key = %cx.key, attempt, "reconcile failed: {halt}");
     } else {
-        tracing::debug!(worker, key = %cx.key, attempt = state.failures, "reconcile failed: {halt}");
+        tracing::debug!(worker, key = %cx.key, attempt, "reconcile failed: {halt}");
     }
-    (outcome, Some(Instant::now() + backoff(state.failures, ceiling)))
+    let mut retry = now + state.failures.backoff(halt, longest);
+    let mut outcome = "failed";
+    if let Stop::Refused(refusal) = &halt.0 {
+        outcome = refusal.code.as_str();
+        let longest_pause = if refusal.code.is_guard() { longest } else { Duration::MAX };
+        state.not_before = Some(now + refusal.retry_after().min(longest_pause));
+        if refusal.code == Code::Conflict && !state.pending.is_empty() {
+            // A newer version shows that it was a race. A conflict over who owns a field brings none.
+            let soon = now + state.failures.race_backoff();
+            state.not_before = Some(soon);
+            state.await_caches(&cx.registry, &cx.key);
+            retry = if state.pending.is_empty() { soon } else { retry };
+        }
+    }
+    conventions::failed(&Span::current(), outcome);
+    (outcome, Some(retry))
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    const MAX_BACKOFF: Duration = Duration::from_secs(30);
 
     #[test]
     fn the_echo_of_a_write_does_not_hide_a_change_that_was_merged_with_it() {
@@ -283,11 +303,5 @@ mod tests {
         let mut triggers = [Trigger::plain("timer"), change("7"), change("8"), change("9")];
         rank(&mut triggers, |cause| cause.resource_version == "7");
         assert_eq!(triggers.map(|trigger| trigger.cause.resource_version.clone()), ["8", "9", "7", ""]);
-    }
-
-    #[test]
-    fn backoff_starts_at_10_ms_and_stops_at_its_ceiling() {
-        assert!((7..=10).contains(&backoff(1, MAX_BACKOFF).as_millis()));
-        assert!((MAX_BACKOFF * 3 / 4..=MAX_BACKOFF).contains(&backoff(u32::MAX, MAX_BACKOFF)));
     }
 }

@@ -26,6 +26,11 @@ pub(crate) enum Part<'a> {
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) struct Topic(u64);
 
+impl Topic {
+    /// Changes when a feed set stops a feed, and so has room for another.
+    pub const ROOM_FOR_A_FEED: Self = Self(0);
+}
+
 impl Part<'_> {
     pub fn of(self, store: u64) -> Topic {
         Topic(hash((store, self)))

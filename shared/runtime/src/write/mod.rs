@@ -3,6 +3,7 @@
 mod client;
 mod exchange;
 mod pending;
+mod selection;
 mod shadow;
 
 pub use client::Writer;

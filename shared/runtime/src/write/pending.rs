@@ -1,13 +1,14 @@
 //! Read your writes: what a key has written, until its caches show it.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
-use kubebus_protocol::{Cause, Code, Done, Feed, Intent, Refusal, Selector, Target, Verb};
-use serde::Deserialize;
-use serde_json::Value;
+use kubebus_protocol::{Cause, Code, Done, Intent, Refusal, Target, Verb, refusal};
 use tokio::time::Instant;
 
-use super::client::Writer;
+use super::{
+    client::Writer,
+    selection::{belongs, may_enter},
+};
 use crate::{
     cache::{AnyCache, Cached, Correction},
     model::Key,
@@ -33,7 +34,10 @@ impl Until {
         let left = || Self::Left(intent.uid.clone(), intent.resource_version.clone());
         match (outcome, intent.verb) {
             _ if !intent.is_write() || intent.verb == Verb::Event => None,
-            (Ok(_), Verb::Create) if !intent.subresource.is_empty() => None,
+            // An eviction or a binding changes the object that it names, and is answered with no version.
+            (_, Verb::Create) if !intent.subresource.is_empty() => {
+                outcome.as_ref().err().is_none_or(|refusal| refusal.code.is_stale_read()).then(left)
+            }
             (Ok(done), Verb::Create) => {
                 Some(done.resource_version.parse().map_or(Self::Present, Self::Reached))
             }
@@ -65,32 +69,14 @@ impl Until {
     }
 }
 
-/// Whether an object matches a feed's selectors.
-fn belongs(feed: &Feed, object: &Value) -> bool {
-    let labels = BTreeMap::deserialize(&object["metadata"]["labels"]).unwrap_or_default();
-    let field_matches = |term: &str| {
-        let (negated, (path, wanted)) = match term.split_once("!=") {
-            Some(parts) => (true, parts),
-            None => (false, term.split_once("==").or(term.split_once('=')).unwrap_or_default()),
-        };
-        let held = match path.trim().split('.').fold(object, |value, field| &value[field]) {
-            Value::String(text) => text.clone(),
-            Value::Null if wanted == "false" => wanted.into(),
-            Value::Null => String::new(),
-            other => other.to_string(),
-        };
-        (held == wanted) != negated
-    };
-    feed.labels.parse::<Selector>().is_ok_and(|selector| selector.matches(&labels))
-        && (feed.fields.is_empty() || feed.is_named() || feed.fields.split(',').all(field_matches))
-}
-
 /// A write that one cache has yet to show.
 pub(crate) struct PendingWrite {
     pub cache: Arc<dyn AnyCache>,
     pub key: Key,
     target: Target,
     until: Until,
+    /// Whether the cache is sure to change. If not, the write may have changed nothing, or not this feed.
+    certain: bool,
     pub deadline: Instant,
 }
 
@@ -108,22 +94,35 @@ impl PendingWrite {
         }
         let key = Key::new(&target.namespace, &target.name);
         let deadline = Instant::now() + PATIENCE;
-        let shows = |cache: &&Arc<dyn AnyCache>| {
+        let changed = outcome.as_ref().is_ok_and(|done| done.resource_version != intent.resource_version);
+        let is_whole_object = match intent.verb {
+            Verb::Create => intent.subresource.is_empty(),
+            verb => matches!(verb, Verb::Replace | Verb::Apply),
+        };
+        let pending = |cache: &Arc<dyn AnyCache>| {
             let feed = cache.feed();
-            let enters = || match intent.verb {
-                Verb::Create | Verb::Replace | Verb::Apply => belongs(feed, &intent.body),
-                _ => feed.labels.is_empty() && (feed.fields.is_empty() || feed.is_named()),
+            let is_selected = !feed.labels.is_empty() || (!feed.fields.is_empty() && !feed.is_named());
+            let shows = !is_selected
+                || cache.cached(&key).object.is_some()
+                || (is_whole_object && belongs(feed, &intent.body));
+            let until = match &until {
+                _ if shows => until.clone(),
+                _ if !changed || intent.verb == Verb::Delete || !may_enter(feed, intent) => return None,
+                Until::Left(..) => Until::Present,
+                _ if intent.verb == Verb::Create => return None,
+                until => until.clone(),
             };
-            feed.may_hold(&target) && (cache.cached(&key).object.is_some() || enters())
+            let certain = shows && changed && intent.subresource != "eviction";
+            Some(Self {
+                cache: cache.clone(),
+                key: key.clone(),
+                target: target.clone(),
+                until,
+                certain,
+                deadline,
+            })
         };
-        let pending = |cache: &Arc<_>| Self {
-            cache: Arc::clone(cache),
-            key: key.clone(),
-            target: target.clone(),
-            until: until.clone(),
-            deadline,
-        };
-        caches.iter().filter(shows).map(pending).collect()
+        caches.iter().filter(|cache| cache.feed().may_hold(&target)).filter_map(pending).collect()
     }
 
     /// Whether a change is this write coming back.
@@ -136,14 +135,25 @@ impl PendingWrite {
         self.until.is_met(&self.cache.cached(&self.key))
     }
 
-    /// Reads the object afresh. Gives `None` if the cache turns out to be right.
+    /// Reads the object afresh. Gives `None` if the cache turns out to be right, or if it may well be and the
+    /// worker has no right to find out.
     pub async fn correct(&self, writer: &Writer) -> Result<Option<Correction>, Refusal> {
         let feed = self.cache.feed();
         let mut target = self.target.clone();
         if !feed.version.is_empty() && !feed.group.is_empty() {
             target.api_version = format!("{}/{}", feed.group, feed.version);
         }
-        let object = writer.get_json(target).await?.filter(|object| belongs(feed, object));
+        let object = match writer.get_json(target).await {
+            Err(refusal) if refusal.code == Code::Forbidden && !self.certain => return Ok(None),
+            Err(refusal) if refusal.code == Code::Forbidden => {
+                let Self { target, .. } = self;
+                return Err(refusal!(
+                    Forbidden,
+                    "the cache lacks the last write to {target}, and the worker may not get it"
+                ));
+            }
+            got => got?.filter(|object| belongs(feed, object)),
+        };
         let version = object.as_ref().and_then(|object| object["metadata"]["resourceVersion"].as_str());
         let cached = self.cache.cached(&self.key).object;
         let right = cached.as_ref().map(|(_, version)| version.as_str()) == version;
@@ -153,7 +163,7 @@ impl PendingWrite {
 
 #[cfg(test)]
 mod tests {
-    use serde_json::json;
+    use serde_json::Value;
 
     use super::*;
 
@@ -195,14 +205,5 @@ mod tests {
         assert_eq!(until(Verb::Get, Ok("9")), None);
         assert_eq!(until(Verb::Event, Ok("9")), None);
         assert_eq!(until(Verb::Patch, Err(Code::Forbidden)), None);
-    }
-
-    #[test]
-    fn an_object_belongs_to_a_feed_by_labels_and_fields() {
-        let pods = || Feed::new("v1", "Pod");
-        let pod = json!({"metadata": {"labels": {"a": "1"}}, "spec": {"nodeName": "n"}});
-        assert!(belongs(&pods().labels("a=1").fields("spec.nodeName!=,status.phase!=Failed"), &pod));
-        assert!(!belongs(&pods().labels("a=2"), &pod));
-        assert!(!belongs(&pods().fields("spec.nodeName==m"), &pod));
     }
 }

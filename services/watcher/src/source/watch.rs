@@ -1,60 +1,38 @@
-//! Listing and watching one feed on the API server.
-//!
-//! kube's `watcher` is not used: it hides the resourceVersion, which marks and restores of etcd need.
+//! Watching, with a bound on the events that wait to be published.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
-use http::{Request, header::ACCEPT};
 use http_body_util::BodyExt;
 use kubebus_bus::{Task, feed::Change};
-use kubebus_kube::{Api, Failure, Resource, Status, query};
-use kubebus_protocol::{Feed, Op};
+use kubebus_kube::{Failure, Status};
+use kubebus_protocol::Op;
 use kubebus_telemetry::trace;
 use serde::Deserialize;
 use serde_json::value::RawValue;
-use tokio::sync::mpsc;
-
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 use tracing::Span;
 
+use super::{OPEN_TIME, Source};
 use crate::object::ObjectVersion;
 
-const PAGE: &str = "500";
-const LIST_TIME: Duration = Duration::from_secs(90);
-const OPEN_TIME: Duration = Duration::from_secs(10);
 /// A watch is renewed this often, because a dead one looks like a quiet one.
 const WATCH_TIME: Duration = Duration::from_secs(30);
 const WATCH_GRACE: Duration = Duration::from_secs(5);
 const MAX_EVENT: usize = 64 << 20;
 const QUEUE: usize = 256;
-
-#[derive(Clone)]
-pub(crate) struct Source {
-    pub api: Api,
-    pub feed: Feed,
-    pub resource: Resource,
-}
-
-#[derive(Deserialize)]
-pub(crate) struct Page {
-    pub metadata: Position,
-    #[serde(default)]
-    pub items: Option<Vec<Box<RawValue>>>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub(crate) struct Position {
-    pub resource_version: String,
-    #[serde(rename = "continue")]
-    pub next: String,
-}
+const QUEUE_BYTES: usize = 8 << 20;
 
 pub(crate) enum Event {
-    /// A change, and its span, which lasts until it is published.
-    Change(Box<Change>, Span),
+    Change(Box<Change>, InTransit),
     /// Nothing has changed up to this resourceVersion.
     Bookmark(String),
     Failed(Failure),
+}
+
+/// What a change keeps until it is published: its span, and its bytes of the queue.
+pub(crate) struct InTransit {
+    _span: Span,
+    _bytes: OwnedSemaphorePermit,
 }
 
 /// An open watch. Its events end when it is due for renewal.
@@ -64,45 +42,6 @@ pub(crate) struct Watch {
 }
 
 impl Source {
-    fn request(
-        &self,
-        parameters: &[(&str, &str)],
-        metadata_kind: Option<&str>,
-    ) -> http::Result<Request<Vec<u8>>> {
-        let path = self.resource.path(&self.feed.namespace, "") + &query(parameters);
-        let form = metadata_kind.map(|kind| format!("application/json;as={kind};g=meta.k8s.io;v=v1,"));
-        Request::get(path).header(ACCEPT, form.unwrap_or_default() + "application/json").body(Vec::new())
-    }
-
-    async fn page(&self, parameters: &[(&str, &str)], metadata_only: bool) -> Result<Page, Failure> {
-        let request = self.request(parameters, metadata_only.then_some("PartialObjectMetadataList"));
-        self.api.call(request, LIST_TIME).await?.json()
-    }
-
-    /// One page of a consistent listing.
-    pub async fn list(&self, next: &str) -> Result<Page, Failure> {
-        let Feed { labels, fields, metadata_only, .. } = &self.feed;
-        self.page(
-            &[("labelSelector", labels), ("fieldSelector", fields), ("limit", PAGE), ("continue", next)],
-            *metadata_only,
-        )
-        .await
-    }
-
-    /// Whether the server is now behind `version`, as after a restore of etcd. A watch from a future
-    /// version gives no error, only silence.
-    pub async fn is_behind(&self, version: &str) -> Result<bool, Failure> {
-        // A selector would make the server scan every object. One on the name is kept, as RBAC may grant only that.
-        let name = if self.feed.is_named() { &self.feed.fields } else { "" };
-        let parameters = [("fieldSelector", name), ("limit", "1")];
-        let page = tokio::time::timeout(OPEN_TIME, self.page(&parameters, true))
-            .await
-            .unwrap_or(Err(Failure::Timeout))?;
-        Ok(
-            matches!((page.metadata.resource_version.parse::<u64>(), version.parse()), (Ok(now), Ok(ours)) if now < ours),
-        )
-    }
-
     pub async fn watch(&self, version: &str) -> Result<Watch, Failure> {
         let seconds = WATCH_TIME.as_secs().to_string();
         let parameters = [
@@ -128,6 +67,7 @@ impl Source {
 
     async fn read(&self, mut body: kube::client::Body, events: &mpsc::Sender<Event>) -> Result<(), Failure> {
         let id = self.feed.id();
+        let room = Arc::new(Semaphore::new(QUEUE_BYTES));
         let mut line = Vec::new();
         while let Some(frame) = body.frame().await {
             let Ok(data) = frame.map_err(Failure::garbled)?.into_data() else { continue };
@@ -137,14 +77,17 @@ impl Source {
                     return Err(Failure::garbled("a watch event is over 64 MiB"));
                 }
                 if piece.ends_with(b"\n") {
-                    _ = events.send(self.event(id.as_str(), &std::mem::take(&mut line))?).await;
+                    let bytes = room.clone().acquire_many_owned(line.len().min(QUEUE_BYTES) as u32).await;
+                    let bytes = bytes.map_err(Failure::garbled)?;
+                    _ = events.send(self.event(id.as_str(), &std::mem::take(&mut line), bytes)?).await;
                 }
             }
         }
-        Ok(())
+        // The answer of a proxy, which would otherwise pass for a watch that ended.
+        if line.is_empty() { Ok(()) } else { Err(Failure::garbled("it is not a watch")) }
     }
 
-    fn event(&self, feed_id: &str, line: &[u8]) -> Result<Event, Failure> {
+    fn event(&self, feed_id: &str, line: &[u8], bytes: OwnedSemaphorePermit) -> Result<Event, Failure> {
         #[derive(Deserialize)]
         struct Line<'a> {
             r#type: &'a str,
@@ -190,6 +133,6 @@ impl Source {
                 op.as_str()
             )
         });
-        Ok(Event::Change(Box::new(change), span))
+        Ok(Event::Change(Box::new(change), InTransit { _span: span, _bytes: bytes }))
     }
 }

@@ -1,5 +1,7 @@
 //! Sharing the slots for API calls between workers.
 
+mod destinations;
+
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use kubebus_protocol::{Code, Name, Refusal, Request, refusal};
@@ -10,6 +12,7 @@ use tokio::{
     time::Instant,
 };
 
+use self::destinations::Destinations;
 use crate::{classify::is_lease, options::Options};
 
 const MAX_WAITING: usize = 512;
@@ -32,7 +35,7 @@ pub(crate) struct Lanes {
 }
 
 /// A number of slots, each for one API call in flight.
-pub(crate) struct Lane {
+struct Lane {
     slots: Arc<Semaphore>,
     /// The most slots for one worker, so that calls which hang leave some for the others.
     share: usize,
@@ -45,6 +48,8 @@ struct Line {
     /// workers take turns however long their lines are.
     front: tokio::sync::Mutex<()>,
     share: Semaphore,
+    /// The part of the share that slow destinations may take.
+    slow_slots: usize,
     load: Mutex<Load>,
 }
 
@@ -52,7 +57,7 @@ struct Line {
 struct Load {
     tickets: usize,
     bytes: usize,
-    throttled_until: Option<Instant>,
+    destinations: Destinations,
 }
 
 /// A place in a line. Dropping it gives the place up.
@@ -61,6 +66,16 @@ pub(crate) struct Ticket {
     line: Arc<Line>,
     worker: Name,
     bytes: usize,
+    destination: Option<u64>,
+}
+
+/// The right to have one call in flight. Dropping it frees the slot.
+pub(crate) struct Slot<'a> {
+    ticket: &'a Ticket,
+    began: Instant,
+    /// Set this to the wait that the API server asks for, if it throttles the call.
+    pub throttle: Option<Duration>,
+    _permits: [SemaphorePermit<'a>; 2],
 }
 
 pub(crate) fn full(worker: &Name) -> Refusal {
@@ -68,15 +83,8 @@ pub(crate) fn full(worker: &Name) -> Refusal {
 }
 
 impl Load {
-    fn check_throttle(&self) -> Result<(), Refusal> {
-        match self.throttled_until.map(|until| until.saturating_duration_since(Instant::now())) {
-            None | Some(Duration::ZERO) => Ok(()),
-            Some(left) => Err(Refusal::new(Code::Busy, "the API server asked for a pause").after(left)),
-        }
-    }
-
-    fn is_idle(&self) -> bool {
-        self.tickets == 0 && self.check_throttle().is_ok()
+    fn matters(&self) -> bool {
+        self.tickets > 0 || self.destinations.matter(Instant::now())
     }
 }
 
@@ -89,11 +97,14 @@ impl Lanes {
         }
     }
 
-    pub fn of(&self, request: &Request) -> &Lane {
+    /// Puts a request of `bytes` in its worker's line, or tells the worker to slow down.
+    pub fn enter(&self, worker: &Name, request: &Request, bytes: usize) -> Result<Ticket, Refusal> {
+        let destination = Some(kubebus_bus::hash(request.intent.destination()));
         match request {
-            Request { shadow: true, .. } => &self.shadows,
-            Request { intent, .. } if is_lease(intent) => &self.leases,
-            _ => &self.others,
+            Request { shadow: true, .. } => self.shadows.enter(worker, bytes, destination),
+            // No Lease is held back because of what happened to another.
+            Request { intent, .. } if is_lease(intent) => self.leases.enter(worker, bytes, None),
+            _ => self.others.enter(worker, bytes, destination),
         }
     }
 }
@@ -103,11 +114,10 @@ impl Lane {
         Self { slots: Arc::new(Semaphore::new(slots)), share: slots - slots / 4, lines: Mutex::default() }
     }
 
-    /// Joins a worker's line with a request of `bytes`, or tells the worker to slow down.
-    pub fn enter(&self, worker: &Name, bytes: usize) -> Result<Ticket, Refusal> {
+    fn enter(&self, worker: &Name, bytes: usize, destination: Option<u64>) -> Result<Ticket, Refusal> {
         let mut lines = self.lines.lock();
         if !lines.contains_key(worker) {
-            lines.retain(|_, line| !line.load.lock().is_idle());
+            lines.retain(|_, line| line.load.lock().matters());
             if lines.len() >= MAX_WORKERS {
                 return Err(full(worker));
             }
@@ -116,35 +126,55 @@ impl Lane {
             Arc::new(Line {
                 front: Default::default(),
                 share: Semaphore::new(self.share),
+                slow_slots: self.share.div_ceil(2),
                 load: Mutex::default(),
             })
         });
         let mut load = line.load.lock();
-        load.check_throttle()?;
+        destination.map_or(Ok(()), |to| load.destinations.check(to, line.slow_slots, Instant::now()))?;
         if load.tickets >= self.share + MAX_WAITING || (load.bytes > 0 && load.bytes + bytes > MAX_BYTES) {
             return Err(full(worker));
         }
         load.tickets += 1;
         load.bytes += bytes;
         IN_LANES.add(1, &[KeyValue::new("worker", worker.to_string())]);
-        Ok(Ticket { slots: self.slots.clone(), line: line.clone(), worker: worker.clone(), bytes })
+        Ok(Ticket {
+            slots: self.slots.clone(),
+            line: line.clone(),
+            worker: worker.clone(),
+            bytes,
+            destination,
+        })
     }
 }
 
 impl Ticket {
-    /// Waits for a slot, which is free again once the result is dropped.
-    pub async fn turn(&self) -> Result<[SemaphorePermit<'_>; 2], Refusal> {
+    /// Waits for a slot.
+    pub async fn turn(&self) -> Result<Slot<'_>, Refusal> {
         let closed = |error| Refusal::new(Code::Unavailable, error);
         let _front = self.line.front.lock().await;
         let share = self.line.share.acquire().await.map_err(closed)?;
         let slot = self.slots.acquire().await.map_err(closed)?;
-        self.line.load.lock().check_throttle()?;
-        Ok([slot, share])
+        let began = Instant::now();
+        if let Some(destination) = self.destination {
+            let destinations = &mut self.line.load.lock().destinations;
+            destinations.check(destination, self.line.slow_slots, began)?;
+            destinations.begin(destination, began);
+        }
+        Ok(Slot { ticket: self, began, throttle: None, _permits: [slot, share] })
     }
+}
 
-    /// Refuses this worker's intents in this lane for a while.
-    pub fn throttle(&self, pause: Duration) {
-        self.line.load.lock().throttled_until = Some(Instant::now() + pause);
+impl Drop for Slot<'_> {
+    fn drop(&mut self) {
+        if let Some(destination) = self.ticket.destination {
+            self.ticket.line.load.lock().destinations.end(
+                destination,
+                self.began,
+                self.throttle,
+                Instant::now(),
+            );
+        }
     }
 }
 
@@ -166,7 +196,7 @@ mod tests {
     const CALL: Duration = Duration::from_secs(1);
 
     fn enter(lane: &Lane, worker: &str) -> Result<Ticket, Refusal> {
-        lane.enter(&worker.parse().unwrap(), 1)
+        lane.enter(&worker.parse().unwrap(), 1, None)
     }
 
     /// Makes a call of one second for each of `workers`, and gives each worker with the second in which it began.
@@ -222,14 +252,16 @@ mod tests {
     }
 
     #[tokio::test(start_paused = true)]
-    async fn a_throttled_worker_is_refused_until_the_pause_ends() {
-        let lane = Lane::new(1);
-        let [first, queued] = ["a", "a"].map(|worker| enter(&lane, worker).unwrap());
-        first.throttle(Duration::from_secs(3));
+    async fn intents_that_waited_behind_slow_calls_do_not_take_their_slots_again() {
+        let lane = Lane::new(5);
+        let worker = "a".parse().unwrap();
+        let tickets = [(); 7].map(|()| lane.enter(&worker, 1, Some(1)).unwrap());
+        let first = futures::future::join_all(tickets[..4].iter().map(Ticket::turn)).await;
+        sleep(10 * CALL).await;
         drop(first);
-        assert_eq!(queued.turn().await.unwrap_err().retry_after(), Duration::from_secs(3));
-        assert!(enter(&lane, "a").is_err() && enter(&lane, "b").is_ok());
-        tokio::time::advance(Duration::from_secs(3)).await;
-        assert!(enter(&lane, "a").is_ok());
+        let second = futures::future::join_all(tickets[4..].iter().map(Ticket::turn)).await;
+        assert_eq!(Vec::from_iter(second.iter().map(Result::is_ok)), [true, true, false]);
+        assert!(lane.enter(&worker, 1, Some(1)).is_err());
+        assert!(lane.enter(&worker, 1, Some(2)).unwrap().turn().await.is_ok());
     }
 }
