@@ -1,6 +1,6 @@
 //! A short schedule of the fault suite. `cargo faults` runs the long one.
 
-use kubebus_faults::schedule::{self, Fault, Round, Who};
+use kubebus_faults::schedule::{self, Fault, Round, Server, Trouble, Who};
 
 use crate::harness::{Group, Suite};
 
@@ -27,6 +27,8 @@ async fn the_promises_hold_under_chosen_faults() {
         (Fault::Restore, 0),
         (Fault::Compaction, 3),
         (Fault::Wipe, 0),
+        (Fault::Link(Server::Api, Trouble::Stalled, Who::One("writer", 1)), 5),
+        (Fault::OverfullStore, 5),
     ];
     passes(1, chosen.map(|(fault, seconds)| Round::alone(fault, seconds))).await;
 }

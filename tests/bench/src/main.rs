@@ -5,6 +5,8 @@
 mod clusters;
 mod compare;
 mod failover;
+mod half_alive;
+mod large;
 mod mirrors;
 mod nodes;
 
@@ -30,6 +32,10 @@ enum Run {
     Clusters(clusters::Args),
     /// kubebus beside direct controllers and kwok, as a table and a chart.
     Compare(compare::Args),
+    /// Leases stay fresh while one writer cannot reach the API server, and while each NATS server is cut off.
+    HalfAlive(half_alive::Args),
+    /// The watcher's memory while it lists large objects, and whether another feed notices.
+    Large(large::Args),
     /// One manifest edit replaces each mirror pod once, with Leases on time, and a restart replaces none.
     Mirrors(mirrors::Args),
     /// A pool's standby takes over after SIGKILL and SIGTERM, beside kube-scheduler's.
@@ -51,6 +57,8 @@ async fn main() -> ExitCode {
     let passed = match args.run {
         Run::Clusters(args) => clusters::run(sandbox, args).await,
         Run::Compare(args) => compare::run(sandbox, args).await,
+        Run::HalfAlive(args) => half_alive::run(sandbox, args).await,
+        Run::Large(args) => large::run(sandbox, args).await,
         Run::Mirrors(args) => mirrors::run(sandbox, args).await,
         Run::Failover(args) => failover::run(sandbox, args).await,
         Run::Nodes(args) => nodes::run(sandbox, args).await,

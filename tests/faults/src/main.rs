@@ -22,14 +22,17 @@ struct Args {
     #[arg(long, default_value = "1,2,3,4,5,6,7,8,9,10", value_delimiter = ',')]
     seeds: Vec<u64>,
     /// The faults of each run.
-    #[arg(long, default_value_t = 30)]
+    #[arg(long, default_value_t = 50)]
     faults: usize,
     /// Use only faults whose description contains this, such as `Wipe` or `Pause(One("writer"`.
     #[arg(long, value_name = "TEXT")]
     only: Option<String>,
-    /// Let no faults overlap, so that each kind's recovery is timed. The first 29 hold every kind.
+    /// Let no faults overlap, so that each kind's recovery is timed. The first 41 hold every kind.
     #[arg(long)]
     alone: bool,
+    /// Make every fault last this long.
+    #[arg(long, value_parser = humantime::parse_duration, value_name = "DURATION")]
+    hold: Option<Duration>,
     /// Leave out the outage of 65 s that ends each run.
     #[arg(long)]
     no_long_outage: bool,
@@ -46,12 +49,14 @@ struct Args {
 
 impl Args {
     fn rounds(&self, seed: u64) -> Box<dyn Iterator<Item = Round>> {
-        let (only, soak) = (self.only.clone().unwrap_or_default(), self.soak);
+        let only = self.only.clone().unwrap_or_default();
+        let Self { soak, hold, .. } = *self;
         // Bounded, so that a text which matches nothing ends the run.
         let rounds = schedule::rounds(seed).take(1_000_000).filter_map(move |mut round| {
             round.steps.retain(|step| {
                 step.to_string().contains(&only) && !(soak.is_some() && step.fault.restarts_a_service())
             });
+            round.steps.iter_mut().for_each(|step| step.hold = hold.unwrap_or(step.hold));
             (!round.steps.is_empty()).then_some(round)
         });
         let alone = self.alone;

@@ -1,17 +1,22 @@
 //! The system under test: two replicas of every service, each behind proxies of its own.
 
 use std::fs;
+use std::net::SocketAddr;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use futures::future::join_all;
-use kubebus_sandbox::{Builder, Launch, Port, Proxy, Sandbox, Service};
+use kubebus_sandbox::{Builder, Launch, Port, Proxy, Sandbox, Service, http_get};
 use serde_json::json;
 use tokio::sync::Mutex;
+use tokio_util::task::AbortOnDropHandle;
 
 use crate::schedule::{SERVICES, Server, Who};
 
 /// The watcher's and the writer's user and group. An administrator would be exempt from throttling.
 pub(crate) const USER: &str = "kubebus";
+/// The group of the ServiceAccounts that the writer impersonates.
+pub(crate) const WORKERS: &str = "system:serviceaccounts:kubebus";
 pub(crate) const POOL: &str = "faults";
 const WEBHOOKS: &str = include_str!("../../../services/pps-reconciler/webhooks.yaml");
 
@@ -65,7 +70,7 @@ impl Files {
 
 /// Starts the servers, and installs the CRDs.
 pub(crate) async fn servers(builder: Builder) -> Sandbox {
-    let builder = builder.controller_manager().scheduler().audit_log().nats_nodes(3);
+    let builder = builder.controller_manager().scheduler().audit_log().nats_nodes(3).proxied_routes();
     // With a watch cache, a compaction of etcd would end no watch.
     let builder = builder.api_server_arg("--watch-cache-sizes=pods#0").nats_config(&nats_config(-1));
     let sandbox = builder.start().await;
@@ -75,7 +80,7 @@ pub(crate) async fn servers(builder: Builder) -> Sandbox {
         "kind": "ClusterRoleBinding",
         "metadata": {"name": USER},
         "roleRef": {"apiGroup": "rbac.authorization.k8s.io", "kind": "ClusterRole", "name": "cluster-admin"},
-        "subjects": [{"kind": "Group", "name": USER}],
+        "subjects": [{"kind": "Group", "name": USER}, {"kind": "Group", "name": WORKERS}],
     });
     sandbox.api().create(binding).await;
     sandbox
@@ -83,6 +88,7 @@ pub(crate) async fn servers(builder: Builder) -> Sandbox {
 
 pub(crate) struct Rig {
     pub replicas: Vec<Replica>,
+    _webhook_service: AbortOnDropHandle<()>,
     pub sandbox: Sandbox,
 }
 
@@ -93,11 +99,18 @@ impl Rig {
             let flags = if service == "writer" { writer_flags } else { &[] };
             replicas.push(replica(&sandbox, files, service, number, flags).await);
         }
-        let rig = Self { replicas, sandbox };
-        join_all(rig.replicas.iter().map(async |replica| replica.process.lock().await.ready().await)).await;
-        let servers = Vec::from_iter(rig.of(Who::Both("pps-reconciler")).map(|it| it.webhook.address()));
-        rig.sandbox.register_webhooks(WEBHOOKS, &servers).await;
-        rig
+        join_all(replicas.iter().map(async |replica| replica.process.lock().await.ready().await)).await;
+        let mut endpoints = Vec::new();
+        for replica in replicas.iter().filter(|replica| replica.service == "pps-reconciler") {
+            endpoints.push((replica.webhook.address(), replica.process.lock().await.http_address()));
+        }
+        let service = Proxy::start(endpoints[0].0).await;
+        sandbox.register_webhooks(WEBHOOKS, &[service.address()]).await;
+        Self {
+            replicas,
+            _webhook_service: AbortOnDropHandle::new(tokio::spawn(act_as_a_service(service, endpoints))),
+            sandbox,
+        }
     }
 
     pub fn of(&self, who: Who) -> impl Iterator<Item = &Replica> {
@@ -125,6 +138,29 @@ impl Rig {
     }
 }
 
+/// Keeps `service` pointed at a webhook whose replica passes its probe, and at one that is ready if there is one.
+async fn act_as_a_service(service: Proxy, endpoints: Vec<(SocketAddr, SocketAddr)>) {
+    let passes = async |(_, http): (_, SocketAddr), probe: &'static str| {
+        let answer =
+            tokio::time::timeout(Duration::from_secs(2), http_get(&format!("http://{http}/{probe}"))).await;
+        matches!(answer, Ok(Ok(_)))
+    };
+    let mut current = 0;
+    loop {
+        tokio::time::sleep(Duration::from_millis(500)).await;
+        for probe in ["readyz", "healthz"] {
+            if passes(endpoints[current], probe).await {
+                break;
+            }
+            if passes(endpoints[1 - current], probe).await {
+                current = 1 - current;
+                service.divert(endpoints[current].0);
+                break;
+            }
+        }
+    }
+}
+
 async fn replica(
     sandbox: &Sandbox,
     files: &Files,
@@ -148,10 +184,13 @@ async fn replica(
 }
 
 fn command(sandbox: &Sandbox, files: &Files, service: &str, number: usize, webhook: &Port) -> Launch {
-    let launch = sandbox.kubebus([service]);
+    // The runtime's lines tell the checker which replica ran which key.
+    let launch = sandbox.kubebus([service]).env("KUBEBUS_LOG", "info,kubebus_runtime=debug");
     match service {
         "watcher" => launch.arg("--log=info,kubebus_watcher::relay=debug"),
-        "writer" => launch.arg(format!("--allow-worker=pool-{POOL}")),
+        "writer" => launch.arg("--impersonate"),
+        // So few that the workload's nodes fill them as a thousand fill the default.
+        "lease-renewer" => launch.arg("--node-lease-parallelism=4"),
         "manifests" => {
             // A path for each, as on two hosts.
             let own = files.manifests.with_extension(number.to_string());

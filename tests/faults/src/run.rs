@@ -10,8 +10,8 @@ use kubebus_sandbox::{Builder, PATIENCE, Sandbox};
 use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
 
-use crate::check::{Checker, storms, unprompted};
-use crate::inject::Injector;
+use crate::check::{Checker, Owners, storms, storms_in_a_fault, unprompted};
+use crate::inject::{Gate, Injector};
 use crate::memory::Growth;
 use crate::rig::{self, Files, Replica, Rig};
 use crate::schedule::{Fault, Round, SAFE_OUTAGE, Step, Who};
@@ -23,6 +23,10 @@ const LEAD_IN: Duration = Duration::from_secs(1);
 /// How long a call that lost a race may still be on its way once the outputs are right.
 const SETTLING: Duration = Duration::from_secs(1);
 const REST: Duration = Duration::from_secs(2);
+/// How long the workload goes on after the faults, in a round with a busy recovery.
+const BUSY_FOR: Duration = Duration::from_secs(3);
+/// How long every worker may take to act on a change while survivable faults last.
+const PROGRESS_WITHIN: Duration = Duration::from_secs(60);
 const NUDGE_EVERY: Duration = Duration::from_secs(2);
 const POLL: Duration = Duration::from_millis(50);
 
@@ -31,8 +35,8 @@ const POLL: Duration = Duration::from_millis(50);
 pub struct Report {
     /// The broken promises, with the seed and the timeline. The run ends with the first round that has any.
     pub failure: Option<String>,
-    /// Each round that passed, with the time from the end of its faults until every worker had acted on a
-    /// new change.
+    /// Each round that passed, with the time from the end of its faults until every output was right
+    /// again.
     pub recoveries: Vec<(Round, Duration)>,
     /// Each process's memory, sampled after each round. It means something only if no round restarts one.
     pub memory: Vec<Growth>,
@@ -112,7 +116,7 @@ impl Runner<'_> {
         }
         self.timeline.note("a rolling restart at rest");
         self.rest(async || {
-            self.injector.inject(Round::alone(Fault::RollingRestart, 0).steps[0]).await;
+            self.injector.inject(Round::alone(Fault::RollingRestart, 0).steps[0], &Gate::opened()).await;
             sleep(REST).await;
         })
         .await
@@ -151,7 +155,7 @@ impl Runner<'_> {
         let action = async {
             self.timeline.note(what);
             action.await;
-            Instant::now()
+            Ok(Instant::now())
         };
         self.recover_from(action, true).await?;
         none_of(self.rig.casualties().await)?;
@@ -165,12 +169,17 @@ impl Runner<'_> {
             lone.filter(|step| step.hold >= LEAD_IN * 3).and_then(|step| self.injector.traces_of(step.fault))
         };
         let traces_before = traces();
-        self.checker.allow_lapses(round.is_long());
+        let restores_etcd = round.steps.iter().any(|step| step.fault == Fault::RestoreEtcd);
+        self.checker.allow_lapses(round.is_long() || restores_etcd);
         let faults = async {
-            let ends = join_all(round.steps.iter().map(|step| self.step(*step))).await;
-            ends.into_iter().max().unwrap_or_else(Instant::now)
+            let gate = if round.is_survivable() { Gate::closed() } else { Gate::opened() };
+            let steps = join_all(round.steps.iter().map(|step| self.step(*step, &gate)));
+            self.checker.set_survivable(round.is_survivable());
+            let (ends, progress) = tokio::join!(steps, self.demand_progress(round, &gate));
+            progress.map(|()| ends.into_iter().max().unwrap_or_else(Instant::now))
         };
         let recovery = self.recover_from(faults, round.busy_recovery).await?;
+        self.checker.set_survivable(false);
         let lapses = self.checker.allow_lapses(false);
         if lapses > 0 {
             self.timeline.note(format_args!("{lapses} nodes went NotReady"));
@@ -183,35 +192,59 @@ impl Runner<'_> {
         Ok(recovery)
     }
 
+    /// Keeps a survivable round's faults in force until every worker has acted on a change made during them.
+    async fn demand_progress(&self, round: &Round, gate: &Gate) -> Checked<()> {
+        let _open_at_the_end = gate.open.clone().drop_guard();
+        if round.is_survivable() {
+            _ = gate.in_force.acquire_many(round.steps.len() as u32).await;
+            sleep(LEAD_IN).await;
+            let began = Instant::now();
+            let last = self.touch(PROGRESS_WITHIN, "made no progress during the faults").await?;
+            self.timeline.note(format_args!("progress in {:.1?}; last: {last}", began.elapsed()));
+        }
+        Ok(())
+    }
+
     /// Runs the workload through `trouble`, which gives the moment that it ended, and waits until the
     /// cluster is at rest again. Gives the time to recover. `busy` is [`Round::busy_recovery`].
-    async fn recover_from(&self, trouble: impl Future<Output = Instant>, busy: bool) -> Checked<Duration> {
+    async fn recover_from(
+        &self,
+        trouble: impl Future<Output = Checked<Instant>>,
+        busy: bool,
+    ) -> Checked<Duration> {
         let stop = CancellationToken::new();
         let faults = async {
             let _stop_at_the_end = stop.clone().drop_guard();
+            let began = Instant::now();
             sleep(LEAD_IN).await;
-            let ended = trouble.await;
-            if !busy {
-                stop.cancel();
-            }
-            self.checker.take_writes();
-            self.recover().await.map(|last| (ended, ended.elapsed(), last))
+            let ended = trouble.await?;
+            none_of(storms_in_a_fault(&self.checker.take_writes(), began.elapsed()))?;
+            sleep(if busy { BUSY_FOR } else { Duration::ZERO }).await;
+            Checked::Ok(ended)
         };
-        let (ended, recovery, last) = tokio::join!(faults, self.workload.churn(&stop)).0?;
-        self.timeline.note(format_args!("recovered in {recovery:.1?}; last: {last}"));
+        let ended = tokio::join!(faults, self.workload.churn(&stop)).0?;
+        // Before any input is touched, since that would mend a lost wake-up.
+        self.converge().await?;
+        let recovery = ended.elapsed();
+        self.timeline.note(format_args!("recovered in {recovery:.1?}"));
+
+        let owners = Owners::from_now(self.rig).await;
+        self.touch(PATIENCE, "did not recover").await?;
+        self.checker.allow_going_back(false);
         self.converge().await?;
         let writes = self.checker.take_writes();
         if !busy {
             none_of(storms(&writes, ended.elapsed()))?;
         }
         self.rest(async || sleep(REST).await).await?;
+        none_of(owners.shared_keys())?;
         Ok(recovery)
     }
 
-    async fn step(&self, step: Step) -> Instant {
+    async fn step(&self, step: Step, gate: &Gate) -> Instant {
         sleep(step.after).await;
         self.timeline.note(step);
-        let mut injecting = std::pin::pin!(self.injector.inject(step));
+        let mut injecting = std::pin::pin!(self.injector.inject(step, gate));
         let ended = match tokio::time::timeout(SAFE_OUTAGE, &mut injecting).await {
             Ok(ended) => ended,
             Err(_) => {
@@ -226,9 +259,11 @@ impl Runner<'_> {
         ended
     }
 
-    /// Waits until every worker has acted on a new change, and names the last to do so.
-    async fn recover(&self) -> Checked<String> {
-        let (number, began, mut last) = (self.workload.touch().await, Instant::now(), Vec::new());
+    /// Changes an input of every worker, waits until each has acted on it, and names the last to do so.
+    async fn touch(&self, limit: Duration, failure: &str) -> Checked<String> {
+        let number = self.workload.touch().await;
+        let began = Instant::now();
+        let mut last = Vec::new();
         loop {
             let behind = self.checker.behind(number);
             if behind.is_empty() {
@@ -236,8 +271,8 @@ impl Runner<'_> {
                 return Ok(last.join(", "));
             }
             none_of(self.checker.take_violations())?;
-            if began.elapsed() > PATIENCE {
-                return Err(behind.iter().map(|worker| format!("{worker} did not recover")).collect());
+            if began.elapsed() > limit {
+                return Err(behind.iter().map(|worker| format!("{worker} {failure}")).collect());
             }
             last = behind;
             sleep(POLL).await;
@@ -258,7 +293,9 @@ impl Runner<'_> {
                 ));
                 return none_of(differences.iter().map(|what| format!("no convergence: {what}")).collect());
             }
-            if nudged.elapsed() > NUDGE_EVERY {
+            if nudged.elapsed() > NUDGE_EVERY
+                && differences.iter().any(|what| what.ends_with("is on no node"))
+            {
                 self.workload.nudge().await;
                 nudged = Instant::now();
             }

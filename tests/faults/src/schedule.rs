@@ -22,6 +22,9 @@ pub const SERVICES: [&str; 10] = [
 /// No node may go NotReady in an outage shorter than this.
 pub const SAFE_OUTAGE: Duration = Duration::from_secs(30);
 
+/// Long enough for a Lease to run out, if a fault that should not matter does.
+const LASTING: Duration = Duration::from_secs(45);
+
 /// The replicas that a fault hits.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Who {
@@ -67,6 +70,8 @@ pub enum Trouble {
     Stalled,
     /// It stays open and never carries a byte again. New ones work once the fault ends.
     Dead,
+    /// It leads to a proxy that answers every call with a plain 404. Only for the API server.
+    Lying,
 }
 
 /// One fault.
@@ -84,7 +89,15 @@ pub enum Fault {
     Link(Server, Trouble, Who),
     /// SIGKILL of the NATS server that leads the most streams.
     KillNatsLeader,
-    /// SIGKILL of that server, and then of the others.
+    /// One NATS server can reach neither of its peers. Its clients can still reach it.
+    CutOffNats(usize),
+    /// One NATS server cannot reach the next. Both can reach the third.
+    CutRoute(usize),
+    /// One NATS server starts again with nothing stored.
+    EmptyStore(usize),
+    /// One NATS server starts again with each file of messages cut in half.
+    TornStore(usize),
+    /// SIGKILL of the NATS server that leads the most streams, and then of the others.
     KillNats,
     /// SIGTERM of all NATS servers, and a copy of their stores.
     BackUpNats,
@@ -94,6 +107,18 @@ pub enum Fault {
     Restore,
     /// NATS refuses to store more.
     FullStore,
+    /// A `kubebus tail` has brought in a large feed, and NATS's limit is below what it now stores.
+    OverfullStore,
+    /// One replica's wall clock jumps ahead by two hours, and then to twenty minutes behind.
+    ClockJump(Who),
+    /// The watchers and writers use a second API server, which then stops.
+    StopSecondApiServer,
+    /// etcd goes back to a copy that was made when the fault began.
+    RestoreEtcd,
+    /// In one namespace, the status of pods meets a webhook that hangs.
+    HungWebhook,
+    /// In one namespace, the API server answers kubebus with 429.
+    ThrottledNamespace,
     /// SIGKILL of the API server.
     RestartApiServer,
     /// etcd is compacted while the watchers are cut off, so that they get 410 Gone.
@@ -115,7 +140,7 @@ impl Fault {
             Self::Terminate(who) => format!("SIGTERM, {}", reach(who)),
             Self::Pause(who) => format!("SIGSTOP, {}", reach(who)),
             Self::Link(server, trouble, _) => format!("{server:?} link {trouble:?}"),
-            other => format!("{other:?}"),
+            other => format!("{other:?}").split('(').take(1).collect(),
         }
     }
 
@@ -129,7 +154,9 @@ impl Fault {
             ControlPlane,
         }
         let parts = |fault| match fault {
-            Self::Kill(who) | Self::Terminate(who) | Self::Pause(who) => vec![(Part::Processes, who)],
+            Self::Kill(who) | Self::Terminate(who) | Self::Pause(who) | Self::ClockJump(who) => {
+                vec![(Part::Processes, who)]
+            }
             Self::RollingRestart => vec![(Part::Processes, Who::All)],
             Self::Link(server, _, who) => vec![(Part::Links(server), who)],
             Self::KillNatsLeader
@@ -137,12 +164,29 @@ impl Fault {
             | Self::BackUpNats
             | Self::Wipe
             | Self::Restore
-            | Self::FullStore => vec![(Part::Stores, Who::All)],
-            Self::Compaction => vec![(Part::ControlPlane, Who::All), (Part::Links(Server::Api), Who::All)],
-            Self::RestartApiServer | Self::Storm429 | Self::Storm500 | Self::RecreateCrd => {
+            | Self::FullStore
+            | Self::CutOffNats(_)
+            | Self::CutRoute(_)
+            | Self::EmptyStore(_)
+            | Self::TornStore(_) => vec![(Part::Stores, Who::All)],
+            Self::OverfullStore => vec![(Part::Stores, Who::All), (Part::ControlPlane, Who::All)],
+            Self::Compaction | Self::StopSecondApiServer => {
+                vec![(Part::ControlPlane, Who::All), (Part::Links(Server::Api), Who::All)]
+            }
+            Self::RestartApiServer
+            | Self::Storm429
+            | Self::Storm500
+            | Self::RecreateCrd
+            | Self::RestoreEtcd
+            | Self::HungWebhook
+            | Self::ThrottledNamespace => {
                 vec![(Part::ControlPlane, Who::All)]
             }
         };
+        // While etcd is restored, the checker cannot tell what else went back.
+        if [self, other].contains(&Self::RestoreEtcd) {
+            return true;
+        }
         let theirs = parts(other);
         parts(self)
             .iter()
@@ -151,7 +195,28 @@ impl Fault {
 
     /// Whether it ends a process of kubebus.
     pub fn restarts_a_service(self) -> bool {
-        matches!(self, Self::Kill(_) | Self::Terminate(_) | Self::RollingRestart)
+        matches!(self, Self::Kill(_) | Self::Terminate(_) | Self::RollingRestart | Self::ClockJump(_))
+    }
+
+    /// The replicas that it may put out of action, if it leaves an API server and a majority of NATS that work.
+    fn spares_the_servers(self) -> Option<Option<Who>> {
+        match self {
+            Self::Kill(who)
+            | Self::Terminate(who)
+            | Self::Pause(who)
+            | Self::Link(_, _, who)
+            | Self::ClockJump(who) => Some(Some(who)),
+            Self::KillNatsLeader
+            | Self::CutOffNats(_)
+            | Self::EmptyStore(_)
+            | Self::TornStore(_)
+            | Self::OverfullStore
+            | Self::StopSecondApiServer
+            | Self::HungWebhook
+            | Self::ThrottledNamespace
+            | Self::RecreateCrd => Some(None),
+            _ => None,
+        }
     }
 }
 
@@ -188,9 +253,21 @@ impl Round {
         Self { steps: vec![step], busy_recovery: false }
     }
 
-    /// Whether nodes may go NotReady in it.
+    /// Whether it leaves a healthy replica of every service, an API server and a majority of NATS. Work must
+    /// then go on during its faults, which last until it has.
+    pub fn is_survivable(&self) -> bool {
+        let Some(hit) =
+            self.steps.iter().map(|step| step.fault.spares_the_servers()).collect::<Option<Vec<_>>>()
+        else {
+            return false;
+        };
+        let is_hit = |service, number| hit.iter().flatten().any(|who| who.covers(service, number));
+        SERVICES.iter().all(|service| !is_hit(service, 0) || !is_hit(service, 1))
+    }
+
+    /// Whether nodes must go NotReady in it.
     pub fn is_long(&self) -> bool {
-        self.steps.iter().any(|step| step.after + step.hold >= SAFE_OUTAGE)
+        !self.is_survivable() && self.steps.iter().any(|step| step.after + step.hold >= SAFE_OUTAGE)
     }
 }
 
@@ -217,7 +294,11 @@ pub fn rounds(seed: u64) -> impl Iterator<Item = Round> {
             let after = if alone { 0 } else { rng.u64(..3_000) };
             Step { fault, after: Duration::from_millis(after), hold: Duration::from_millis(hold) }
         };
-        Round { steps: faults.into_iter().map(step).collect(), busy_recovery: rng.bool() }
+        let mut round = Round { steps: faults.into_iter().map(step).collect(), busy_recovery: rng.bool() };
+        if alone && round.is_survivable() && rng.u8(..5) == 0 {
+            round.steps[0].hold = LASTING;
+        }
+        round
     })
 }
 
@@ -259,6 +340,22 @@ fn shuffled(rng: &mut Rng) -> Vec<Fault> {
         Fault::Storm429,
         Fault::Storm500,
         Fault::RecreateCrd,
+        Fault::CutOffNats(rng.usize(..3)),
+        Fault::CutRoute(rng.usize(..3)),
+        Fault::EmptyStore(rng.usize(..3)),
+        Fault::TornStore(rng.usize(..3)),
+        Fault::OverfullStore,
+        Fault::ClockJump(Who::One(SERVICES[rng.usize(..SERVICES.len())], rng.usize(..2))),
+        Fault::StopSecondApiServer,
+        Fault::RestoreEtcd,
+        Fault::HungWebhook,
+        Fault::ThrottledNamespace,
+        Fault::Link(Server::Api, Trouble::Stalled, Who::One("writer", rng.usize(..2))),
+        Fault::Link(
+            Server::Api,
+            Trouble::Lying,
+            [Who::One("watcher", 0), Who::One("writer", 0), Who::All][rng.usize(..3)],
+        ),
     ];
     for signal in [Fault::Kill, Fault::Terminate, Fault::Pause] {
         deck.push(signal(Who::One(service(rng, SERVICES.len()), rng.usize(..2))));
@@ -284,17 +381,29 @@ mod tests {
 
     #[test]
     fn a_seed_fixes_a_schedule_with_every_kind_alone_or_overlapping_and_none_long() {
-        let seeded = |seed| Vec::from_iter(first(30, rounds(seed)));
+        let seeded = |seed| Vec::from_iter(first(41, rounds(seed)));
         for seed in 0..50 {
             let schedule = seeded(seed);
             assert_eq!(schedule, seeded(seed));
             assert_ne!(schedule, seeded(seed + 1));
             let steps = Vec::from_iter(schedule.iter().flat_map(|round| &round.steps));
-            assert!((30..33).contains(&steps.len()));
-            assert_eq!(BTreeSet::from_iter(steps.iter().map(|step| step.fault.kind())).len(), 26);
+            assert!((41..44).contains(&steps.len()));
+            assert_eq!(BTreeSet::from_iter(steps.iter().map(|step| step.fault.kind())).len(), 37);
             assert!(schedule.iter().any(|round| round.steps.len() > 1));
             assert!(!schedule.iter().any(Round::is_long) && long_outage(seed).is_long());
         }
+    }
+
+    #[test]
+    fn a_round_is_survivable_if_it_leaves_one_of_everything() {
+        let survivable = |faults: &[Fault]| {
+            let steps = faults.iter().map(|fault| Round::alone(*fault, 1).steps[0]).collect();
+            Round { steps, busy_recovery: false }.is_survivable()
+        };
+        let blind = Fault::Link(Server::Api, Trouble::Stalled, Who::One("writer", 0));
+        assert!(survivable(&[blind, Fault::CutOffNats(1), Fault::Kill(Who::One("watcher", 1))]));
+        assert!(!survivable(&[blind, Fault::Kill(Who::One("writer", 1))]));
+        assert!(!survivable(&[blind, Fault::Wipe]) && !survivable(&[Fault::Pause(Who::Both("lead"))]));
     }
 
     #[test]

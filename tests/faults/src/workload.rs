@@ -20,6 +20,8 @@ use crate::kinds::{Kind, text};
 use crate::rig::Files;
 
 pub(crate) const NODES: usize = 12;
+/// Nodes that have nothing but a Lease.
+const IDLE_NODES: usize = 60;
 pub(crate) const CLUSTERS: usize = 8;
 /// The pods of `noted` get an annotation that counts up. Those of the others are deleted.
 pub(crate) const SETS: [&str; 3] = ["noted", "left", "right"];
@@ -67,6 +69,7 @@ impl Workload {
             node["metadata"]["labels"][ZONE] = ["a", "b", "c"][index % 3].into();
             api.create(node).await;
         }
+        api.create_all((0..IDLE_NODES).map(|index| spare_node(&format!("idle-{index}"))).collect()).await;
         for index in 0..CLUSTERS {
             api.create(object(Kind::Cluster, &format!("c{index}"), json!({}))).await;
             api.create(group(Kind::MachineDeployment, &format!("c{index}"), index, 1)).await;
@@ -233,7 +236,7 @@ fn static_pod(name: &str, number: u64) -> Value {
     object(Kind::Pod, name, json!({"containers": [{"name": "main", "image": format!("agent:{number}")}]}))
 }
 
-fn bare_pod(name: &str, node: usize) -> Value {
+pub(crate) fn bare_pod(name: &str, node: usize) -> Value {
     let mut pod = static_pod(name, 0);
     pod["spec"]["nodeName"] = format!("node-{node}").into();
     pod

@@ -195,6 +195,32 @@ impl ControlPlane {
         }
     }
 
+    /// Starts another API server on the same etcd, and waits until it is ready. After SIGTERM it goes on
+    /// serving for two seconds, and then answers 429 until it has stopped. It has no audit log.
+    pub async fn second_api_server(&self) -> (Arc<Process>, Port) {
+        let port = Port::reserve();
+        let same = self
+            .api_server
+            .args
+            .iter()
+            .filter(|arg| !arg.starts_with("--audit-") && !arg.starts_with("--secure-port"));
+        let graceful = ["--shutdown-delay-duration=2s", "--shutdown-send-retry-after=true"].map(String::from);
+        let args = same.cloned().chain(graceful).chain([format!("--secure-port={}", port.number())]);
+        let process = Server::new(self.api_server.program.clone(), args.collect()).start(&self.site);
+        let admin = certificate_user(&self.site, &self.authority, "admin", Some("system:masters"));
+        let api = Api::connect(&write_kubeconfig(&self.site, &self.authority, port.address(), admin)).await;
+        process.until("be ready", || api.get_text("/readyz")).await;
+        (process, port)
+    }
+
+    /// Restarts the controller manager and the scheduler, whose caches do not follow a restore of etcd.
+    pub fn restart_controllers(&self) {
+        for server in [&self.controller_manager, &self.scheduler] {
+            server.process().kill();
+            server.start(&self.site);
+        }
+    }
+
     /// Kills the API server and starts it again.
     pub async fn restart_api_server(&self) {
         self.api_server().kill();

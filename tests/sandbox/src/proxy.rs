@@ -26,6 +26,8 @@ struct Faults {
     hold_requests: bool,
     hold_replies: bool,
     delay: Duration,
+    /// Where new connections go instead of to the server.
+    diversion: Option<SocketAddr>,
 }
 
 /// Forwards connections to one server, on the tokio runtime that made it, until it is dropped.
@@ -81,6 +83,12 @@ impl Proxy {
         self.faults.send_modify(|faults| faults.delay = delay);
     }
 
+    /// Closes every connection, and sends new ones to another loopback server.
+    pub fn divert(&self, server: SocketAddr) {
+        assert!(server.ip().is_loopback(), "{server} is not a loopback address");
+        self.faults.send_modify(|faults| (faults.diversion, faults.cuts) = (Some(server), faults.cuts + 1));
+    }
+
     /// Ends every fault, and delivers what was held.
     pub fn heal(&self) {
         self.faults.send_modify(|faults| {
@@ -101,7 +109,7 @@ async fn accept(listener: TcpListener, server: SocketAddr, faults: watch::Receiv
         while connections.try_join_next().is_some() {}
         let at_start = *faults.borrow();
         if !at_start.cut {
-            connections.spawn(relay(client, server, faults.clone(), at_start));
+            connections.spawn(relay(client, at_start.diversion.unwrap_or(server), faults.clone(), at_start));
         }
     }
 }

@@ -126,15 +126,20 @@ impl Service {
         self.process = self.launch.process();
     }
 
+    /// Sets a variable for each later [`restart`](Self::restart), or with `None` unsets it.
+    pub fn set_env(&mut self, name: &str, value: Option<&OsStr>) {
+        match value {
+            Some(value) => self.launch.command.env(name, value),
+            None => self.launch.command.env_remove(name),
+        };
+    }
+
     /// Has each later [`restart`](Self::restart) run another program, with the same arguments and variables.
     pub fn set_program(&mut self, program: &Path) {
         let old = std::mem::replace(&mut self.launch.command, Command::new(program));
         self.launch.command.args(old.get_args());
         for (name, value) in old.get_envs() {
-            match value {
-                Some(value) => self.launch.command.env(name, value),
-                None => self.launch.command.env_remove(name),
-            };
+            self.set_env(&name.to_string_lossy(), value);
         }
     }
 }

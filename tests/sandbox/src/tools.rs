@@ -12,7 +12,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
-pub use self::optional::{cargo_build, helm, jaeger, prometheus, python};
+pub use self::optional::{cargo_build, faketime, helm, jaeger, prometheus, python};
 
 /// A conda-forge package.
 #[derive(Clone, Copy, Debug)]

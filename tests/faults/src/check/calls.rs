@@ -7,6 +7,7 @@ use serde_json::Value;
 
 use crate::kinds::text;
 use crate::rig::USER;
+use crate::workload::NODES;
 
 /// The calls that one object may cost in a recovery, refused ones too. A mirror pod that missed an edit takes
 /// a deletion, a creation and a status, and as many again for the touch.
@@ -56,6 +57,28 @@ impl Call {
 
 /// The objects that kubebus wrote too often in a recovery that took this long.
 pub(crate) fn storms(writes: &[Call], took: Duration) -> Vec<String> {
+    let seconds = took.as_secs() as usize;
+    let allowed = |resource: &str, object: &str| match resource {
+        "leases" if object.starts_with("kube-node-lease/") => 4 + seconds / 10,
+        // Both leader-pool replicas may answer a candidate's renewal, which comes every second.
+        "leases" => CALLS_PER_OBJECT + 2 * seconds,
+        "events" => 4 * CALLS_PER_OBJECT,
+        _ => CALLS_PER_OBJECT,
+    };
+    excess(writes, took, allowed)
+}
+
+/// The objects that kubebus wrote too often while faults lasted this long. The workload changes an object about
+/// once a second, and a key that fails is retried ever more slowly.
+pub(crate) fn storms_in_a_fault(writes: &[Call], lasted: Duration) -> Vec<String> {
+    let per_object = CALLS_PER_OBJECT + 5 * lasted.as_secs() as usize;
+    // Those with no name are the refused creations of every mirror pod, or all the Events.
+    excess(writes, lasted, |_, object| {
+        if object.is_empty() || object.ends_with('/') { NODES * per_object } else { per_object }
+    })
+}
+
+fn excess(writes: &[Call], took: Duration, allowed: impl Fn(&str, &str) -> usize) -> Vec<String> {
     let mut counts = BTreeMap::<_, usize>::new();
     // Events and refused creations have no common name, so they count together.
     for call in writes.iter().filter(|call| call.ours) {
@@ -63,15 +86,7 @@ pub(crate) fn storms(writes: &[Call], took: Duration) -> Vec<String> {
             .entry((call.resource.as_str(), if call.resource == "events" { "" } else { &call.object }))
             .or_default() += 1;
     }
-    let seconds = took.as_secs() as usize;
-    let allowed = |resource, object: &str| match resource {
-        "leases" if object.starts_with("kube-node-lease/") => 4 + seconds / 10,
-        // Both leader-pool replicas may answer a candidate's renewal, which comes every second.
-        "leases" => CALLS_PER_OBJECT + 2 * seconds,
-        "events" => 4 * CALLS_PER_OBJECT,
-        _ => CALLS_PER_OBJECT,
-    };
-    let over = counts.into_iter().filter(|((resource, object), count)| *count > allowed(*resource, object));
+    let over = counts.into_iter().filter(|((resource, object), count)| *count > allowed(resource, object));
     over.map(|((resource, object), count)| {
         format!("a storm: {count} writes of {resource} {object} in {took:.1?}")
     })
@@ -120,6 +135,10 @@ mod tests {
         let writes = |count| Vec::from_iter((0..count).map(|_| call(true, "patch", "clusters")));
         assert!(storms(&writes(16), Duration::ZERO).is_empty());
         assert_eq!(storms(&writes(17), Duration::ZERO).len(), 1);
+        assert_eq!(
+            [66, 67].map(|count| storms_in_a_fault(&writes(count), Duration::from_secs(10)).len()),
+            [0, 1]
+        );
         assert!(call(true, "delete", "pods").wrong_deletion().is_none());
         assert!(call(true, "delete", "leases").wrong_deletion().is_some());
     }

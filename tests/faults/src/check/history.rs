@@ -3,7 +3,6 @@
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
-use jiff::Timestamp;
 use kubebus_sandbox::{condition, is_ready};
 use serde_json::Value;
 
@@ -13,12 +12,20 @@ use crate::workload::{Wishes, ZONE};
 
 /// A node whose Lease is not renewed for this long goes NotReady.
 const GRACE: Duration = Duration::from_secs(50);
+/// The same, while a healthy replica of everything is left. A Lease is renewed every 10 s.
+const SURVIVABLE_GAP: Duration = Duration::from_secs(30);
 /// How long the controller manager's watches may back off once the API server is back.
 const BACKOFF: Duration = Duration::from_secs(60);
 
 #[derive(Default)]
 pub(super) struct History {
     pub lapses_allowed: bool,
+    /// Whether the faults in force leave a healthy replica of everything.
+    pub survivable: bool,
+    /// Set while a restore of etcd takes everything back.
+    pub may_go_back: bool,
+    /// When each Lease was last seen to be renewed. A replica's clock may be wrong, so its times are not used.
+    pub renewed: HashMap<String, Instant>,
     /// For a while after this the controller manager may judge by a stale cache, and only the Leases count.
     pub api_server_started: Option<Instant>,
     pub lapses: usize,
@@ -36,6 +43,12 @@ impl History {
         new: Option<&Value>,
         wishes: &Wishes,
     ) -> Vec<String> {
+        let gap =
+            new.filter(|_| kind == Kind::Lease).map_or(Duration::ZERO, |new| self.note_renewal(old, new));
+        if self.may_go_back {
+            self.zones.clear();
+            return Vec::new();
+        }
         let Some(old) = old else { return Vec::new() };
         let new = new.filter(|new| new["metadata"]["uid"] == old["metadata"]["uid"]);
         let terminating = |object: &Value| !object["metadata"]["deletionTimestamp"].is_null();
@@ -57,13 +70,13 @@ impl History {
                 let [was, is] = [old, new].map(|lease| text(&lease["spec"]["renewTime"]));
                 // The server writes every time in one form, so text order is time order.
                 let earlier = term(old) == 0 && is < was;
-                let gap = Option::zip(was.parse::<Timestamp>().ok(), is.parse::<Timestamp>().ok())
-                    .map_or(Duration::ZERO, |(was, is)| is.duration_since(was).unsigned_abs());
-                let late =
-                    old["metadata"]["namespace"] == "kube-node-lease" && gap >= GRACE && !self.lapses_allowed;
+                let longest = if self.survivable { SURVIVABLE_GAP } else { GRACE };
+                let late = old["metadata"]["namespace"] == "kube-node-lease"
+                    && gap >= longest
+                    && !self.lapses_allowed;
                 vec![
                     fell("its term", &term),
-                    late.then(|| format!("was not renewed for {gap:.0?} in a short outage")),
+                    late.then(|| format!("was not renewed for {gap:.0?}")),
                     earlier.then(|| format!("its renewal went back from {was} to {is}")),
                 ]
             }
@@ -97,9 +110,17 @@ impl History {
         broken.into_iter().flatten().collect()
     }
 
+    /// Gives the time since the Lease's last renewal, if this change is the next.
+    fn note_renewal(&mut self, old: Option<&Value>, new: &Value) -> Duration {
+        if old.is_some_and(|old| old["spec"]["renewTime"] == new["spec"]["renewTime"]) {
+            return Duration::ZERO;
+        }
+        self.renewed.insert(name(new).into(), Instant::now()).map(|last| last.elapsed()).unwrap_or_default()
+    }
+
     /// Notes that a leader's command ran. Two leaders overlap if one runs after its successor has.
     pub fn led(&mut self, term: u64) -> Option<String> {
-        self.highest_term = self.highest_term.max(term);
+        self.highest_term = if self.may_go_back { term } else { self.highest_term.max(term) };
         (term < self.highest_term)
             .then(|| format!("the leader of term {term} ran after that of {}", self.highest_term))
     }
@@ -171,8 +192,14 @@ mod tests {
         assert_eq!(judge(Kind::Node, ready.clone(), json!({"status": {"conditions": [unknown]}})), "");
         assert_eq!(judge(Kind::Node, ready, json!({})), "went NotReady in a short outage");
         let lease = |second: u8| json!({"metadata": {"namespace": "kube-node-lease"}, "spec": {"renewTime": format!("2027-01-01T00:00:{second:02}.000000Z")}});
-        assert_eq!(judge(Kind::Lease, lease(0), lease(49)), "");
-        assert_eq!(judge(Kind::Lease, lease(0), lease(50)), "was not renewed for 50s in a short outage");
+        let mut renew_after = |seconds, survivable| {
+            history.survivable = survivable;
+            history.renewed.insert(String::new(), Instant::now() - Duration::from_secs(seconds));
+            history.judge(Kind::Lease, Some(&lease(0)), Some(&lease(1)), &wishes).join("; ")
+        };
+        assert_eq!([renew_after(45, false), renew_after(25, true)], ["", ""]);
+        assert_eq!(renew_after(50, false), "was not renewed for 50s");
+        assert_eq!(renew_after(30, true), "was not renewed for 30s");
     }
 
     #[test]

@@ -1,9 +1,10 @@
 //! The checker. [`history`] judges each change that the API server's watches show, [`model`] the state
-//! that they add up to, and [`calls`] its audit log.
+//! that they add up to, [`calls`] its audit log, and [`owners`] the replicas' logs.
 
 mod calls;
 mod history;
 mod model;
+mod owners;
 mod watch;
 
 use std::collections::BTreeMap;
@@ -17,7 +18,8 @@ use parking_lot::Mutex;
 use serde_json::Value;
 use tokio_util::task::AbortOnDropHandle;
 
-pub(crate) use self::calls::{Call, storms, unprompted};
+pub(crate) use self::calls::{Call, storms, storms_in_a_fault, unprompted};
+pub(crate) use self::owners::Owners;
 use self::{history::History, model::World};
 use crate::kinds::{Kind, name};
 use crate::rig::Files;
@@ -116,7 +118,7 @@ impl Checker {
 
     /// How the outputs differ from what their inputs call for.
     pub fn differences(&self) -> Vec<String> {
-        self.now(|state| model::differences(&state.world, &state.wishes.lock(), jiff::Timestamp::now()))
+        self.now(|state| model::differences(&state.world, &state.wishes.lock(), &state.history.renewed))
     }
 
     /// The writes since this was last asked.
@@ -140,6 +142,16 @@ impl Checker {
     /// Notes that the API server has just started.
     pub fn api_server_started(&self) {
         self.now(|state| state.history.api_server_started = Some(std::time::Instant::now()));
+    }
+
+    /// Says whether the faults in force leave a healthy replica of everything, so that Leases must be on time.
+    pub fn set_survivable(&self, survivable: bool) {
+        self.now(|state| state.history.survivable = survivable);
+    }
+
+    /// Lets objects and terms go back, or forbids it again.
+    pub fn allow_going_back(&self, allowed: bool) {
+        self.now(|state| state.history.may_go_back = allowed);
     }
 
     /// Lets nodes go NotReady, or forbids it again. Gives how many have since the last call.

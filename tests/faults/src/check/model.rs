@@ -1,9 +1,8 @@
 //! What the outputs must be, worked out from the inputs alone.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::time::{Duration, Instant};
 
-use jiff::Timestamp;
 use kubebus_sandbox::is_ready;
 use serde_json::Value;
 
@@ -12,7 +11,7 @@ use crate::rig::POOL;
 use crate::workload::{CLUSTER_LABEL, CLUSTERS, NODES, PROBES, SET_SIZE, SETS, Wishes, ZONE};
 
 /// A Lease is renewed every 10 s.
-const FRESH_SECONDS: i64 = 12;
+const FRESH: Duration = Duration::from_secs(12);
 
 /// The objects as last seen, by kind and name.
 #[derive(Default)]
@@ -93,10 +92,10 @@ pub(super) fn behind(world: &World, touch: u64) -> Vec<String> {
     workers.into_iter().filter(|(_, done)| !done).map(|(worker, _)| worker.into()).collect()
 }
 
-/// How the outputs differ from what the inputs call for.
-pub(super) fn differences(world: &World, wishes: &Wishes, now: Timestamp) -> Vec<String> {
+/// How the outputs differ from what the inputs call for. `renewed` has when each Lease was last renewed.
+pub(super) fn differences(world: &World, wishes: &Wishes, renewed: &HashMap<String, Instant>) -> Vec<String> {
     let mut found = Findings::default();
-    nodes(world, now, &mut found);
+    nodes(world, renewed, &mut found);
     clusters(world, &mut found);
     pods(world, wishes, &mut found);
     records(world, &mut found);
@@ -109,15 +108,12 @@ pub(super) fn differences(world: &World, wishes: &Wishes, now: Timestamp) -> Vec
     found.0
 }
 
-fn nodes(world: &World, now: Timestamp, found: &mut Findings) {
+fn nodes(world: &World, renewed: &HashMap<String, Instant>, found: &mut Findings) {
     for node in world.all(Kind::Node) {
         let (name, lease) = (name(node), world.get(Kind::Lease, name(node)));
-        let renewed: Timestamp = text(&lease["spec"]["renewTime"]).parse().unwrap_or_default();
+        let age = renewed.get(name).map(Instant::elapsed);
         found.need(is_ready(node), format_args!("{name} is not Ready"));
-        found.need(
-            now.duration_since(renewed).as_secs() < FRESH_SECONDS,
-            format_args!("{name} was last renewed at {renewed}"),
-        );
+        found.need(age.is_some_and(|age| age < FRESH), format_args!("{name} was last renewed {age:.0?} ago"));
         let owner = &lease["metadata"]["ownerReferences"][0]["uid"];
         found.equal(owner, &node["metadata"]["uid"], format_args!("the owner of the Lease {name}"));
     }
@@ -199,6 +195,6 @@ mod tests {
     #[test]
     fn an_empty_cluster_has_neither_converged_nor_caught_up() {
         assert_eq!(behind(&World::default(), 1).len(), 6);
-        assert!(differences(&World::default(), &Wishes::default(), Timestamp::UNIX_EPOCH).len() > 2 * NODES);
+        assert!(differences(&World::default(), &Wishes::default(), &HashMap::new()).len() > 2 * NODES);
     }
 }

@@ -8,20 +8,22 @@ use kubebus_sandbox::{Api, Port, Sandbox};
 use serde_json::{Value, json};
 use tokio::time::sleep;
 
-use crate::kinds::{Kind, name, text};
-use crate::rig::USER;
+use crate::kinds::{name, text};
+use crate::rig::{USER, WORKERS};
 
 const FLOW_CONTROL: &str = "flowcontrol.apiserver.k8s.io/v1";
 
 /// Every write meets an admission webhook that is down, which gives 500.
-pub(super) async fn fail_writes(sandbox: &Sandbox, hold: Duration) {
+pub(super) async fn fail_writes(sandbox: &Sandbox, lasting: impl Future<Output = ()>) {
     let closed = Port::reserve();
-    with(sandbox.api(), &[webhook(USER, &closed)], sleep(hold)).await;
+    let ours = format!("request.userInfo.groups.exists(group, group in ['{USER}', '{WORKERS}'])");
+    with(sandbox.api(), &[webhook(&ours, &closed)], lasting).await;
 }
 
 /// kubebus gets a priority level with one seat and no queue, and another user's calls hang in that seat.
-/// Every other call gives 429, with the server's own `Retry-After`.
-pub(super) async fn throttle(sandbox: &Sandbox, hold: Duration) {
+/// Every other call gives 429, with the server's own `Retry-After`. With a `namespace`, only calls
+/// in that are affected.
+pub(super) async fn throttle(sandbox: &Sandbox, namespace: Option<&str>, lasting: impl Future<Output = ()>) {
     let port = Port::reserve();
     let _never_answers = TcpListener::bind(port.address()).expect("listen for the webhook");
     let limited = json!({"nominalConcurrencyShares": 0, "borrowingLimitPercent": 0, "limitResponse": {"type": "Reject"}});
@@ -31,11 +33,19 @@ pub(super) async fn throttle(sandbox: &Sandbox, hold: Duration) {
         "metadata": {"name": "storm"},
         "spec": {"type": "Limited", "limited": limited},
     });
-    let rule = json!({
-        "subjects": [{"kind": "Group", "group": {"name": USER}}],
-        "resourceRules": [{"verbs": ["*"], "apiGroups": ["*"], "resources": ["*"], "namespaces": ["*"], "clusterScope": true}],
-        "nonResourceRules": [{"verbs": ["*"], "nonResourceURLs": ["*"]}],
+    let mut rule = json!({
+        "subjects": [{"kind": "Group", "group": {"name": USER}}, {"kind": "Group", "group": {"name": WORKERS}}],
+        "resourceRules": [{
+            "verbs": ["*"],
+            "apiGroups": ["*"],
+            "resources": ["*"],
+            "namespaces": [namespace.unwrap_or("*")],
+            "clusterScope": namespace.is_none(),
+        }],
     });
+    if namespace.is_none() {
+        rule["nonResourceRules"] = json!([{"verbs": ["*"], "nonResourceURLs": ["*"]}]);
+    }
     let schema = json!({
         "apiVersion": FLOW_CONTROL,
         "kind": "FlowSchema",
@@ -44,15 +54,19 @@ pub(super) async fn throttle(sandbox: &Sandbox, hold: Duration) {
     });
     let hog = Api::connect(&sandbox.control_plane().user_kubeconfig("hog", Some(USER))).await;
     let sit = async {
-        let (path, body) =
-            (Kind::ConfigMap.path() + "?dryRun=All&timeout=2s", json!({"metadata": {"name": "hog"}}));
+        let path =
+            format!("/api/v1/namespaces/{}/configmaps?dryRun=All&timeout=2s", namespace.unwrap_or("default"));
+        let body = json!({"metadata": {"name": "hog"}});
         loop {
             _ = hog.request(Method::POST, &path, Some(&body)).await;
             sleep(Duration::from_millis(5)).await;
         }
     };
-    with(sandbox.api(), &[webhook("hog", &port), level, schema], async {
-        _ = tokio::time::timeout(hold, sit).await
+    with(sandbox.api(), &[webhook("request.userInfo.username == 'hog'", &port), level, schema], async {
+        tokio::select! {
+            () = lasting => {}
+            () = sit => {}
+        }
     })
     .await;
 }
@@ -67,7 +81,8 @@ async fn with(api: &Api, objects: &[Value], meanwhile: impl Future<Output = ()>)
     }
 }
 
-fn webhook(user: &str, port: &Port) -> Value {
+/// A webhook for every write for which `condition` holds.
+fn webhook(condition: &str, port: &Port) -> Value {
     json!({
         "apiVersion": "admissionregistration.k8s.io/v1",
         "kind": "ValidatingWebhookConfiguration",
@@ -79,7 +94,7 @@ fn webhook(user: &str, port: &Port) -> Value {
             "failurePolicy": "Fail",
             "clientConfig": {"url": format!("https://{port}/")},
             "rules": [{"operations": ["*"], "apiGroups": ["*"], "apiVersions": ["*"], "resources": ["*/*"]}],
-            "matchConditions": [{"name": "user", "expression": format!("request.userInfo.username == '{user}'")}],
+            "matchConditions": [{"name": "user", "expression": condition}],
         }],
     })
 }

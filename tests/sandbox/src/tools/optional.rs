@@ -27,12 +27,24 @@ const PYTHON: Package = Package {
     build: "h6e52b48_100_cp315.conda",
     sha256: "4e6119d277912509cfb7d68788533ca6d53e30322ff0fdcf4d8bafd60b0d6f2d",
 };
+const FAKETIME: Package = Package {
+    name: "libfaketime",
+    version: "0.9.8",
+    build: "h516909a_0.tar.bz2",
+    sha256: "9b076cb09e518f170612d4bbb7603aa3f64b0946a826198cf54d967df707e65f",
+};
 const JAEGER_VERSION: &str = "1.75.0";
 /// The smallest of Jaeger's programs that both takes OTLP and answers queries.
 const JAEGER_PACKAGE: &str = "github.com/jaegertracing/jaeger/cmd/all-in-one";
 
 fn repository() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../..")
+}
+
+/// The library that, in `LD_PRELOAD`, shifts a program's wall clock.
+pub fn faketime() -> Result<PathBuf, Error> {
+    let bin = conda(&format!("libfaketime-{}", FAKETIME.version), &[FAKETIME])?;
+    Ok(bin.with_file_name("lib").join("faketime/libfaketimeMT.so.1"))
 }
 
 /// `helm`.
