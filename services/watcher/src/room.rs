@@ -24,6 +24,8 @@ const WORTH_EVICTING: u64 = 1 << 20;
 const ACCOUNTING_LAG: Duration = Duration::from_secs(3);
 /// Longer than the pause between two attempts at a renewal or a batch.
 const NEXT_REFUSAL: Duration = Duration::from_secs(2);
+/// Longer than a relay takes to notice that its stream is gone.
+const NOTICE_TIME: Duration = Duration::from_secs(15);
 
 metrics::declare! { EVICTIONS = counter("kubebus.feed.evictions", "Times that a feed did not fit in NATS's store"); }
 
@@ -63,7 +65,7 @@ fn limit_of(account: &Value) -> Option<u64> {
 }
 
 /// The error with which a relay learns that its feed has no room.
-pub(crate) fn does_not_fit(remedy: &str) -> Error {
+fn does_not_fit(remedy: &str) -> Error {
     EVICTIONS.add(1, &[]);
     refusal!(TooLarge, "it does not fit in NATS's store; narrow the feed, or {remedy}").into()
 }
@@ -94,6 +96,20 @@ impl Room {
             Some(stream) => self.evict(stream).await,
             None => Ok(()),
         }
+    }
+
+    /// Says why a feed cannot be published for lack of room, if that is what is behind a relay's `error`. A relay
+    /// is not told when a replica evicts its feed, and only finds the stream gone.
+    pub async fn shortage(&self, feed: &FeedId, error: &Error) -> Option<String> {
+        if let Error::Refused(refusal) = error {
+            return Some(refusal.message.clone());
+        }
+        self.bus.last_overflow().filter(|at| at.elapsed() < NOTICE_TIME)?;
+        let is_gone = matches!(
+            self.bus.stream_state(&self.bus.subjects().feed_stream(feed)).await,
+            Err(Error::NoStream)
+        );
+        is_gone.then(|| does_not_fit("give NATS more storage").to_string())
     }
 
     /// Evicts a feed whenever NATS refuses this replica's messages for lack of space.

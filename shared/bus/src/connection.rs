@@ -20,7 +20,7 @@ use kubebus_protocol::{
 };
 use kubebus_telemetry::{Check, Health};
 use serde::{Serialize, de::DeserializeOwned};
-use tokio::sync::watch;
+use tokio::{sync::watch, time::Instant};
 
 use crate::{Backoff, Error, Options};
 
@@ -46,8 +46,8 @@ struct Inner {
     shadow: AtomicBool,
     /// Counts disconnections.
     breaks: watch::Receiver<u64>,
-    /// Changes whenever NATS refuses a message for lack of space.
-    overflows: watch::Sender<()>,
+    /// When NATS last refused a message for lack of space.
+    overflows: watch::Sender<Option<Instant>>,
     on_duty: watch::Sender<bool>,
     /// Makes the next reconnection go to a random server.
     is_moving: Arc<AtomicBool>,
@@ -164,7 +164,7 @@ impl Bus {
             options: options.clone(),
             shadow: AtomicBool::new(false),
             breaks,
-            overflows: watch::Sender::new(()),
+            overflows: watch::Sender::new(None),
             on_duty: watch::Sender::new(true),
             is_moving,
         }));
@@ -230,7 +230,12 @@ impl Bus {
     }
 
     pub(crate) fn note_overflow(&self) {
-        self.0.overflows.send_replace(());
+        self.0.overflows.send_replace(Some(Instant::now()));
+    }
+
+    /// When NATS last refused a message of this connection for lack of space.
+    pub fn last_overflow(&self) -> Option<Instant> {
+        *self.0.overflows.borrow()
     }
 
     /// Completes the next time that NATS refuses a message of this connection for lack of space.

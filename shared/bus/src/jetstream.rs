@@ -117,6 +117,10 @@ impl Bus {
         }
         match self.api::<IgnoredAny>(&format!("STREAM.CREATE.{name}"), config.to_string()).await {
             Err(Error::JetStream { code, .. }) if code == ErrorCode::STREAM_NAME_EXIST.0 => Ok(()),
+            // NATS checks for space before it looks whether the stream exists.
+            Err(full @ Error::JetStream { code, .. }) if code == ErrorCode::STORAGE_RESOURCES_EXCEEDED.0 => {
+                self.stream_state(name).await.map(drop).or(Err(full))
+            }
             created => created.map(drop),
         }
     }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use kubebus_sandbox::{Sandbox, Service, consistently, eventually, eventually_eq, simulated_node};
+use kubebus_sandbox::{Defect, Sandbox, Service, consistently, eventually, eventually_eq, simulated_node};
 use serde_json::{Value, json};
 
 use super::{Directory, MIRROR, expect, kubelet_mirror, limit, manifest, pod_writes};
@@ -18,6 +18,7 @@ pub fn register(suite: &mut Suite) {
             .shared(admission_defaults_cause_no_loop)
             .shared(only_its_own_mirrors_are_touched)
             .shared(a_broken_edit_ends_the_pod_at_the_next_scan)
+            .shared(each_write_that_fails_is_reported)
             .exclusive(a_shadow_tries_once_to_replace_a_stale_mirror),
     );
 }
@@ -168,6 +169,36 @@ async fn a_shadow_tries_once_to_replace_a_stale_mirror(Rig { sb, checkers, .. }:
         let deletes =
             log.iter().filter(|call| call["verb"] == "delete" && call["objectRef"]["name"] == "web-shadowed");
         deletes.count() <= 1
+    })
+    .await;
+}
+
+async fn each_write_that_fails_is_reported(Rig { sb, .. }: &Rig) {
+    node(sb, "twice").await;
+    let mut files = Vec::new();
+    for namespace in ["first", "second"] {
+        sb.api().create_namespace(namespace).await;
+        files.push((namespace, manifest(namespace, "web")));
+    }
+    let files = Vec::from_iter(files.iter().map(|(name, text)| (*name, text.as_str())));
+    let dir = Directory::publish(sb, "--node=twice", &files).await;
+    expect(sb, "twice", 0, &[]).await;
+    let mut webhooks = Vec::new();
+    for (namespace, _) in &files {
+        let webhook = sb.break_writes(namespace, "pods", Defect::Down).await;
+        let delete = format!("/api/v1/namespaces/{namespace}/pods/web-twice?dryRun=All");
+        eventually("the webhook", async || {
+            sb.api().request(http::Method::DELETE, &delete, None).await.is_err()
+        })
+        .await;
+        webhooks.push(webhook);
+    }
+
+    files.iter().for_each(|(name, _)| dir.remove(name));
+    eventually("a finding for each deletion", async || {
+        let (_, findings) = super::check(sb, "twice").await;
+        let failed = findings.iter().filter(|found| super::is(found, "cannot-tell", "a write failed"));
+        if failed.count() == 2 { Ok(()) } else { Err(findings) }
     })
     .await;
 }

@@ -61,7 +61,8 @@ pub async fn run(
     let (stop, stopped) = oneshot::channel();
     let tracker =
         Tracker { wanted, name: name.into(), selector: selector.unwrap_or_default(), ..Tracker::default() };
-    let mut printer = Printer { tracker, format: common.output, word: "syncing", stop: Some(stop) };
+    let mut printer =
+        Printer { tracker, format: common.output, word: "syncing", detail: String::new(), stop: Some(stop) };
     tokio::select! {
         never = follow(&bus, &feed, &mut printer) => match never {},
         error = stopped => Err(error?),
@@ -184,6 +185,8 @@ struct Printer {
     format: Format,
     /// The feed's state, as last told.
     word: &'static str,
+    /// The last cause that was told for the feed not being live.
+    detail: String,
     stop: Option<oneshot::Sender<Error>>,
 }
 
@@ -230,7 +233,11 @@ impl Sink for Printer {
 
     fn status(&mut self, status: &Status) {
         let feed = &self.tracker.wanted;
-        let changed = std::mem::replace(&mut self.word, status.word()) != status.word();
+        let is_routine =
+            ["", "listing", "loading", "waiting for the watcher"].contains(&status.detail.as_str());
+        let new_cause =
+            !is_routine && std::mem::replace(&mut self.detail, status.detail.clone()) != status.detail;
+        let changed = std::mem::replace(&mut self.word, status.word()) != status.word() || new_cause;
         match status.state {
             FeedState::Forbidden => {
                 return self.fail(format!("cannot follow {feed}: {}", status.detail).into());

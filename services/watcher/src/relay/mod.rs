@@ -10,7 +10,7 @@ use std::{convert::Infallible, time::Duration};
 
 use kubebus_bus::{Backoff, Claim, delay_after, feed::MAX_BATCH};
 use kubebus_kube::{Api, Failure, Found};
-use kubebus_protocol::{Code, Feed, FeedState};
+use kubebus_protocol::{Feed, FeedState};
 use kubebus_telemetry::metrics;
 use tokio::time::{Instant, sleep, timeout};
 
@@ -59,12 +59,12 @@ pub(crate) async fn run(api: Api, room: Room, claim: Claim, wanted: Wanted) {
         if began.elapsed() > NO_ROOM_WAITS[1] {
             evictions = 0;
         }
-        if matches!(&error, kubebus_bus::Error::Refused(refusal) if refusal.code == Code::TooLarge) {
+        if let Some(why) = room.shortage(&wanted.feed.id(), &error).await {
             evictions += 1;
             let wait = delay_after(evictions, NO_ROOM_WAITS[0], NO_ROOM_WAITS[1], 0.0);
-            tracing::warn!(feed = %wanted.feed, "{error}; trying again in {wait:?}");
+            tracing::warn!(feed = %wanted.feed, "{why}; trying again in {wait:?}");
             let until = Instant::now() + wait;
-            while stay_empty(&room, &claim, &wanted, error.to_string(), until).await.is_err() {
+            while stay_empty(&room, &claim, &wanted, why.clone(), until).await.is_err() {
                 backoff.wait().await;
             }
             continue;

@@ -11,10 +11,7 @@ use kubebus_protocol::{FeedState, Mark, Op, feed::MARK_INTERVAL};
 use kubebus_telemetry::metrics::{self, KeyValue};
 use tokio::time::Instant;
 
-use crate::{
-    room::{Room, does_not_fit},
-    wants::Wanted,
-};
+use crate::{room::Room, wants::Wanted};
 
 /// NATS stages each batch in files of its own, which costs more than storing a few messages one by one.
 const MIN_BATCH: usize = 12;
@@ -57,8 +54,6 @@ impl Offers {
                 tokio::time::sleep(OFFER_PAUSE).await;
                 Ok(true)
             }
-            // It was this feed that was evicted.
-            Err(Error::NoStream) if self.0 > 0 => Err(does_not_fit("give NATS more storage")),
             outcome => outcome.map(|()| false),
         }
     }
