@@ -33,6 +33,8 @@ const STILL: Duration = Duration::from_millis(100);
 /// How often a reading is repeated because an event overtook it.
 const MAX_DELAYS: usize = 5;
 const RETRY_UNREADABLE: Duration = Duration::from_secs(1);
+/// How often another NATS server is tried while writes fail. Each try is a new connection, from every node.
+const LOOK_ELSEWHERE_EVERY: Duration = Duration::from_secs(5);
 /// A reading that takes longer, as on a hung mount, makes the directory unreadable until it ends.
 const READ_TIME: Duration = Duration::from_secs(60);
 
@@ -104,12 +106,17 @@ async fn keep_written(
     let mut backoff = Backoff::up_to(Duration::from_secs(1));
     // A worker trusts an index only once it sees a refresh, so the first few come early.
     let mut refresh = REFRESH / 8;
+    let mut next_look = Instant::now();
     loop {
         let reading = latest.borrow_and_update().clone();
         if let Some(reading) = reading {
             if let Err(error) = store.write(&reading).await {
                 published.fail(format_args!("{error}; retrying"));
                 refresh = REFRESH / 8;
+                if Instant::now() >= next_look {
+                    store.leave_if_cut_off().await;
+                    next_look = Instant::now() + LOOK_ELSEWHERE_EVERY;
+                }
                 backoff.wait().await;
                 continue;
             }

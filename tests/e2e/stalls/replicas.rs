@@ -68,7 +68,10 @@ async fn clients_leave_a_nats_server_that_is_cut_from_its_peers() {
     links[1..].iter().for_each(Proxy::cut);
     let services = ["watcher", "writer", "writer", "lease-renewer"]
         .map(|name| sb.kubebus([name]).nats_url(&urls).spawn());
-    join_all(services.iter().map(Service::ready)).await;
+    let publish = ["manifests", "publish", "--node=before", "--dir"];
+    let manifest = sb.write_file("empty.yaml", "");
+    let publisher = sb.kubebus(publish).arg(manifest).nats_url(&urls).spawn();
+    join_all(services.iter().chain([&publisher]).map(Service::ready)).await;
     links.iter().for_each(Proxy::heal);
     a_new_node_turns_ready(&sb, "before").await;
 

@@ -1,6 +1,9 @@
 //! Writes one directory to the bus.
 
-use std::{collections::HashSet, time::Instant};
+use std::{
+    collections::HashSet,
+    time::{Duration, Instant},
+};
 
 use kubebus_runtime::bus::{Bucket, Bus, Error};
 use tokio::sync::watch;
@@ -8,6 +11,7 @@ use tokio::sync::watch;
 use super::{EXPIRY, Files, Index, Listing, Scope, short_hash};
 
 pub(crate) struct Store {
+    bus: Bus,
     bucket: Bucket,
     breaks: watch::Receiver<u64>,
     /// What this publisher's keys begin with. It is the same after a restart.
@@ -30,6 +34,7 @@ struct Written {
 impl Store {
     pub fn new(bus: &Bus, scope: Scope, origin: String) -> Self {
         Self {
+            bus: bus.clone(),
             bucket: Bucket::of(bus, bus.identity()).expiring(EXPIRY),
             breaks: bus.breaks(),
             publisher: format!("{}.{}", scope.key(), short_hash(origin.as_bytes())),
@@ -63,6 +68,16 @@ impl Store {
         let revision = self.write_index(listing, before.map(|before| before.revision)).await?;
         self.written = Some(Written { files: files.into_iter().collect(), revision, since });
         Ok(())
+    }
+
+    /// Moves to another NATS server if a write works there and not here. Readers ignore the key that it tries.
+    pub async fn leave_if_cut_off(&self) {
+        let key = &format!("{}.probe", self.publisher);
+        let stores = |bus: Bus| async move {
+            let bucket = Bucket::of(&bus, bus.identity()).expiring(Duration::from_secs(1));
+            bucket.ensure().await.is_ok() && bucket.put(key, &()).await.is_ok()
+        };
+        self.bus.leave_if_cut_off(stores).await;
     }
 
     /// Says that the directory is no longer watched, so that nobody waits for the index to age.

@@ -40,7 +40,9 @@ impl Call {
     }
 
     pub(super) fn is_write(&self) -> bool {
-        !["get", "list", "watch"].contains(&self.verb.as_str()) && !self.dry_run
+        // An access review is created, but it is a question: the API server stores nothing.
+        let is_question = self.dry_run || self.resource == "selfsubjectaccessreviews";
+        !["get", "list", "watch"].contains(&self.verb.as_str()) && !is_question
     }
 
     /// The workload leaves kubebus only pods to delete. The watch tells whether it chose the right ones.
