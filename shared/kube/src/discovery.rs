@@ -80,7 +80,11 @@ impl Api {
             return self.search(None, version, kind).await;
         }
         match self.get::<APIGroup>(&format!("/apis/{group}")).await? {
-            Some(found) if found.name == group => self.search(Some(found), version, kind).await,
+            Some(found) if found.name == group => match self.search(Some(found), version, kind).await {
+                // A new group names its version a moment before that version is served.
+                Err(failure) if failure.code() == 404 => Ok(Found::Absent),
+                found => found,
+            },
             _ => Ok(Found::Absent),
         }
     }

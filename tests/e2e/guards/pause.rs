@@ -1,6 +1,7 @@
 //! `kubebus pause` and `kubebus resume`.
 
 use kubebus_bus::Tail;
+use kubebus_protocol::{audit::Record, codec};
 use kubebus_runtime::{Code, Intent, Target, Writer};
 use kubebus_sandbox::eventually;
 
@@ -42,11 +43,16 @@ async fn a_pause_is_obeyed_by_every_replica_and_survives_a_wipe() {
     let bus = connect(&rig.sb, "operator").await;
     let subject = bus.subjects().audit(&Target::of(&config_map("default", "a")));
     let mut records = Tail::open(&bus, &bus.subjects().audit_stream(), &[subject]).await.unwrap();
-    let mut count = 0;
-    while records.next().await.unwrap().is_some() {
-        count += 1;
+    let mut counts = Vec::new();
+    while let Some(delivery) = records.next().await.unwrap() {
+        counts.push(codec::decode::<Record>(&delivery.payload).unwrap().count.unwrap_or(1));
     }
-    assert!((1..=2).contains(&count), "each replica records a repeated refusal once, not {count} times");
+    counts.sort_unstable();
+    let per_replica = |same: &[u64]| same.len() <= 2 && [1, 4, 16, 64].contains(&same[0]);
+    assert!(
+        counts.first() == Some(&1) && counts.chunk_by(u64::eq).all(per_replica),
+        "each replica records the 1st refusal, the 4th and the 16th, not {counts:?}"
+    );
 
     rig.sb.nats().wipe().await;
     assert_paused(&rig, &worker).await;

@@ -14,7 +14,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use kubebus_bus::Role;
 use kubebus_runtime::{Context, Halt, Host, Object, Plan, Worker, Writer};
-use kubebus_sandbox::{Sandbox, eventually, is_ready};
+use kubebus_sandbox::{Prometheus, Sandbox, Service, eventually, eventually_eq, is_ready};
 use serde_json::{Value, json};
 use tokio_util::task::AbortOnDropHandle;
 
@@ -44,6 +44,25 @@ async fn doctor_finds(sb: &Sandbox, words: &[&str]) -> Vec<Value> {
         if findings.iter().any(says) { Ok(findings) } else { Err(json!(findings).to_string()) }
     })
     .await
+}
+
+/// A Prometheus with the chart's alert rules.
+struct Alerts(Prometheus);
+
+impl Alerts {
+    /// Returns once each service has been scraped, so that a counter's first increase is seen.
+    async fn over(sb: &Sandbox, services: &[&Service]) -> Self {
+        let prometheus = Prometheus::start(sb, services.iter().copied()).await;
+        let scraped = async || prometheus.query("up == 1").await.unwrap().len();
+        eventually_eq("the services that were scraped", services.len(), scraped).await;
+        Self(prometheus)
+    }
+
+    /// Waits until the alert fires, or only waits out its `for`.
+    async fn raise(&self, alert: &str) {
+        let query = format!(r#"ALERTS{{alertname="{alert}"}}"#);
+        eventually(alert, async || !self.0.query(&query).await.unwrap().is_empty()).await;
+    }
 }
 
 /// Shows that the watcher, the writer and lease-renewer all work.

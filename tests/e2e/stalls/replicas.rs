@@ -6,7 +6,7 @@ use futures::future::{join_all, try_join_all};
 use kubebus_runtime::{Code, Intent, Target};
 use kubebus_sandbox::{Proxy, Service, eventually, eventually_eq};
 
-use super::{a_new_node_turns_ready, client, doctor_finds};
+use super::{Alerts, a_new_node_turns_ready, client, doctor_finds};
 use crate::harness::Suite;
 
 pub fn register(suite: &mut Suite) {
@@ -44,6 +44,7 @@ async fn a_writer_that_cannot_reach_the_api_server_leaves_the_work_to_another() 
     );
     assert!(!blind.is_ready().await && blind.get("/healthz").await.is_ok());
     assert_eq!(blind.metrics().await.sum("kubebus_replica_impaired", &[]), 1.0);
+    Alerts::over(&sb, &[&blind]).await.raise("KubebusReplicaImpaired").await;
 
     // With nobody better left it serves again, so that workers learn the real cause.
     sound.terminate().await;
@@ -74,6 +75,7 @@ async fn clients_leave_a_nats_server_that_is_cut_from_its_peers() {
     join_all(services.iter().chain([&publisher]).map(Service::ready)).await;
     links.iter().for_each(Proxy::heal);
     a_new_node_turns_ready(&sb, "before").await;
+    let alerts = Alerts::over(&sb, &services.each_ref()).await;
 
     sb.nats().routes(0, &[1, 2]).into_iter().for_each(Proxy::stall);
     a_new_node_turns_ready(&sb, "during").await;
@@ -81,6 +83,7 @@ async fn clients_leave_a_nats_server_that_is_cut_from_its_peers() {
         nodes[0].monitor("connz").await["total"].clone()
     })
     .await;
+    alerts.raise("KubebusNatsServerCutOff").await;
     let chart = include_str!("../../../deploy/templates/nats.yaml");
     let probe =
         chart.lines().find(|line| line.contains("readinessProbe")).unwrap().split('"').nth(1).unwrap();

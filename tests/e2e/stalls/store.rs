@@ -6,7 +6,7 @@ use kubebus_runtime::Feed;
 use kubebus_sandbox::{Builder, Sandbox, eventually};
 use serde_json::json;
 
-use super::{a_new_node_turns_ready, doctor_finds};
+use super::{Alerts, a_new_node_turns_ready, doctor_finds};
 use crate::foundation::{Consumer, config_map, config_maps, connect};
 use crate::harness::Suite;
 
@@ -42,13 +42,15 @@ async fn delete_large(sb: &Sandbox) {
 
 async fn a_tail_of_too_much_stops_nothing_else(sandbox: Builder) {
     let sb = sandbox.start().await;
-    let _services = sb.start_services(["watcher", "watcher", "writer", "lease-renewer"]).await;
+    let services = sb.start_services(["watcher", "watcher", "writer", "lease-renewer"]).await;
     a_new_node_turns_ready(&sb, "before").await;
     create_large(&sb, 20).await;
+    let alerts = Alerts::over(&sb, &services.each_ref()).await;
 
     let tail = sb.kubebus(["tail", "cm"]).spawn();
     doctor_finds(&sb, &["feed ConfigMap", DOES_NOT_FIT]).await;
     tail.logged(DOES_NOT_FIT).await;
+    alerts.raise("KubebusFeedTooLarge").await;
     a_new_node_turns_ready(&sb, "during").await;
     assert!(!tail.log().contains("following"));
 

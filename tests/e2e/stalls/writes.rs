@@ -6,7 +6,7 @@ use kubebus_runtime::{Code, Intent, Object, Plan, Writer};
 use kubebus_sandbox::{Defect, Gateway, Sandbox, Service, consistently, eventually, eventually_eq};
 use serde_json::{Value, json};
 
-use super::{Running, a_new_node_turns_ready, client, doctor_finds, is_done, mark_done, pod};
+use super::{Alerts, Running, a_new_node_turns_ready, client, doctor_finds, is_done, mark_done, pod};
 use crate::foundation::{config_map, host};
 use crate::harness::{Group, Suite};
 
@@ -120,6 +120,7 @@ async fn a_lasting_refusal_is_one_record_with_a_count_and_a_warning(Rig { sb, si
     doctor_finds(sb, &["pod-simulator", "closed/p", "failed calling webhook"]).await;
     assert!(simulator.logged("closed/p").await.contains("WARN"));
     assert!(simulator.metrics().await.sum("kubebus_keys_failing", &[]) >= 1.0);
+    Alerts::over(sb, &[simulator]).await.raise("KubebusKeysFailing").await;
     let records = sb.kubebus(["why", "pod/p", "-n", "closed", "-o", "json"]).output().await.success();
     let records: Vec<Value> = serde_json::from_str(&records).unwrap();
     let failed = Vec::from_iter(records.iter().filter(|record| record["refusal"]["code"] == "unavailable"));
