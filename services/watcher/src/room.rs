@@ -11,7 +11,7 @@ use std::{convert::Infallible, time::Duration};
 
 use async_nats::jetstream::stream::Info;
 use kubebus_bus::{Bus, Error};
-use kubebus_protocol::{FeedId, refusal};
+use kubebus_protocol::{FeedId, feed::DOES_NOT_FIT, refusal};
 use kubebus_telemetry::metrics;
 use serde_json::Value;
 use tokio::time::{sleep, timeout};
@@ -67,7 +67,7 @@ fn limit_of(account: &Value) -> Option<u64> {
 /// The error with which a relay learns that its feed has no room.
 fn does_not_fit(remedy: &str) -> Error {
     EVICTIONS.add(1, &[]);
-    refusal!(TooLarge, "it does not fit in NATS's store; narrow the feed, or {remedy}").into()
+    refusal!(TooLarge, "{DOES_NOT_FIT}; narrow the feed, or {remedy}").into()
 }
 
 #[derive(Clone)]
@@ -109,7 +109,7 @@ impl Room {
             self.bus.stream_state(&self.bus.subjects().feed_stream(feed)).await,
             Err(Error::NoStream)
         );
-        is_gone.then(|| does_not_fit("give NATS more storage").to_string())
+        is_gone.then(|| does_not_fit("raise NATS's max_file_store").to_string())
     }
 
     /// Evicts a feed whenever NATS refuses this replica's messages for lack of space.

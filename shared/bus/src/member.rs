@@ -188,6 +188,15 @@ impl Member {
     fn set_impairment(&self, why: Option<String>) {
         let identity = KeyValue::new("identity", self.bucket().bus().identity().to_string());
         IS_IMPAIRED.record(why.is_some().into(), &[identity]);
+        let was_impaired = self.shared.entry.lock().details.contains_key(IMPAIRED);
+        let id = self.shared.standing.borrow().id.clone();
+        match &why {
+            Some(why) if !was_impaired => {
+                tracing::warn!("the replica {id} gives up its work to any that can do it: {why}")
+            }
+            None if was_impaired => tracing::info!("the replica {id} can do its work again"),
+            _ => {}
+        }
         self.set_or_remove_detail(IMPAIRED, why);
     }
 

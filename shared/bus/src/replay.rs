@@ -109,8 +109,9 @@ impl Replay {
                 _ = self.breaks.changed() => return Err(Error::Disconnected),
                 message = tokio::time::timeout(SILENCE, self.messages.next()) => message,
             };
-            let message =
-                message.map_err(|_| Error::Broken("the server went silent"))?.ok_or(Error::Disconnected)?;
+            let message = message
+                .map_err(|_| Error::Broken("NATS is out of reach, or the stream was deleted"))?
+                .ok_or(Error::Disconnected)?;
             match message.status {
                 None => return self.accept(message).map(Some),
                 Some(StatusCode::IDLE_HEARTBEAT) if self.control(&message).await? => return Ok(None),

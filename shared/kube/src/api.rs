@@ -25,7 +25,7 @@ const MAX_ANSWER: usize = 128 << 20;
 #[derive(Clone)]
 pub struct Api {
     client: Client,
-    server: http::Uri,
+    pub(crate) server: http::Uri,
     reconnect: Reconnect,
     /// Ends the calls that wait on connections which were given up.
     abandoned: Arc<Notify>,

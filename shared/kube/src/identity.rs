@@ -97,7 +97,7 @@ impl Identity {
                 Ok(answer) => answer,
                 Err(_) => {
                     self.reachable.fail(format_args!("{why}; retrying"));
-                    member.impair(why);
+                    member.impair(format!("{why} ({})", self.api.server));
                     asking.await
                 }
             };

@@ -15,6 +15,9 @@ use crate::{
 
 /// How often the watcher publishes a mark, and a consumer repeats its interest.
 pub const MARK_INTERVAL: Duration = Duration::from_secs(2);
+/// Begins the detail of a feed that the watcher cannot publish for lack of room.
+#[doc(hidden)]
+pub const DOES_NOT_FIT: &str = "it does not fit in NATS's store";
 /// How long a feed may go without a mark before it is stalled.
 pub const STALL_AFTER: Duration = Duration::from_secs(15);
 

@@ -16,6 +16,7 @@ pub fn register(suite: &mut Suite) {
     suite.test(a_feed_over_the_server_s_limit_is_unknown_and_the_rest_go_on);
     suite.test(a_feed_over_a_cluster_s_account_limit_is_unknown_and_the_rest_go_on);
     suite.test(a_store_that_is_full_at_the_start_is_recovered_from);
+    suite.test(a_store_with_no_room_for_audit_records_is_reported);
     suite.test(a_feed_and_its_tombstones_are_bounded_where_the_store_is_not);
     suite.test(large_objects_cost_the_watcher_bounded_memory);
 }
@@ -79,6 +80,15 @@ async fn a_store_that_is_full_at_the_start_is_recovered_from() {
     doctor_finds(&sb, &["bytes of storage"]).await;
     services.iter_mut().for_each(|service| service.restart());
     a_new_node_turns_ready(&sb, "after").await;
+}
+
+async fn a_store_with_no_room_for_audit_records_is_reported() {
+    let sb = crate::sandbox().nats_max_store(12 << 20).start().await;
+    let [_watcher, writer] = sb.start_services(["watcher", "writer"]).await;
+    doctor_finds(&sb, &["no audit stream"]).await;
+    writer.logged("cannot make the audit stream, which needs 256 MiB").await;
+    let why = sb.kubebus(["why", "node/a"]).output().await;
+    assert!(why.stderr.contains("no audit stream"), "{}", why.stderr);
 }
 
 async fn a_feed_and_its_tombstones_are_bounded_where_the_store_is_not() {

@@ -5,6 +5,7 @@ use std::{collections::BTreeSet, time::Duration};
 use async_nats::jetstream::stream::{Info, PeerInfo, StorageType};
 use kubebus_protocol::{
     Finding,
+    feed::DOES_NOT_FIT,
     member::{FAILING, IMPAIRED},
     shard::SHARDS,
 };
@@ -83,6 +84,15 @@ pub fn storage(account: &Value, streams: &Streams) -> Vec<Finding> {
     findings
 }
 
+/// `name` is the audit stream's, which a running writer makes as it starts, and again for its next record.
+pub fn audit(name: &str, streams: &Streams, snapshot: &Snapshot) -> Option<Finding> {
+    snapshot.services.iter().find(|service| service.name == "writer")?.running().next()?;
+    let exists = named(streams, |_| true).chain(&streams.missing).any(|found| found == name);
+    let fix =
+        "if this outlasts the next write, give JetStream 256 MiB more storage, or read the writer's log";
+    (!exists).then(|| Finding::warning("nats", "there is no audit stream, so no write is recorded", fix))
+}
+
 pub fn replicas(clustered: bool, streams: &Streams) -> Vec<Finding> {
     if !clustered {
         let message = "NATS is a single server, so every worker pauses while it is down";
@@ -123,7 +133,9 @@ pub fn system(snapshot: &Snapshot) -> Vec<Finding> {
     let services = snapshot.services.iter().filter_map(|found| service(found, &snapshot.cluster));
     let services = services.chain(snapshot.services.iter().flat_map(replica_troubles)).collect();
     let mut findings = or_ok(services, "services", format!("{} running", count(running, "service")));
-    let wanted = Vec::from_iter(snapshot.feeds.iter().filter(|feed| !feed.readers.is_empty()));
+    // An eviction takes a feed's readers along with its stream.
+    let is_wanted = |feed: &&FeedStatus| !feed.readers.is_empty() || feed.detail.contains(DOES_NOT_FIT);
+    let wanted = Vec::from_iter(snapshot.feeds.iter().filter(is_wanted));
     let feeds = wanted.iter().copied().filter_map(feed).collect();
     findings.extend(or_ok(feeds, "feeds", format!("{} in use and up to date", count(wanted.len(), "feed"))));
     findings.extend(snapshot.services.iter().flat_map(refusals));
@@ -172,6 +184,8 @@ fn service(service: &Service, cluster: &str) -> Option<Finding> {
             logs + ", and start it again",
         )
     } else if service.replicas_in(State::Active).count() == 0 {
+        // An impaired replica has a finding of its own, with the cause.
+        service.running().find(|replica| !replica.details.contains_key(IMPAIRED))?;
         let message = format!("{name} is still loading, or cannot reach what it needs");
         Finding::warning("services", message, format!("if this lasts, {logs}"))
     } else {
@@ -216,6 +230,9 @@ fn feed(feed: &FeedStatus) -> Option<Finding> {
             format!("let the watcher list and watch {}", feed.feed.kind_name()),
         ),
         "stalled" => Finding::problem("feeds", message, "check that a watcher runs and can write to NATS"),
+        "syncing" if feed.detail.contains(DOES_NOT_FIT) => {
+            Finding::warning("feeds", message, "if nothing needs it any more, the watcher retires it in time")
+        }
         "syncing" => Finding::warning("feeds", message, "if this lasts, read the log of the watcher"),
         _ if feed.lag > TOLERABLE_LAG => {
             let message = format!("a reader of feed {} is {} messages behind", feed.name(), feed.lag);
@@ -290,6 +307,14 @@ mod tests {
             judge(3, "a", json!({"name": "b", "offline": true, "active": 1000, "current": false})),
             "servers are not keeping their copies up: b"
         );
+    }
+
+    #[test]
+    fn an_evicted_feed_is_named_although_it_has_lost_its_readers() {
+        let feeds =
+            vec![FeedStatus { state: "syncing", detail: DOES_NOT_FIT.into(), ..FeedStatus::default() }];
+        let findings = system(&Snapshot { feeds, ..Snapshot::default() });
+        assert!(findings.iter().any(|found| found.level == Level::Warning && found.area == "feeds"));
     }
 
     #[test]

@@ -59,6 +59,7 @@ async fn examine(bus: &Bus, findings: &mut Vec<Finding>) -> Result<(), BusError>
     findings.extend(checks::replicas(server.cluster.is_some(), &streams));
 
     let snapshot = Snapshot::read(bus, &streams).await;
+    findings.extend(checks::audit(&bus.subjects().audit_stream(), &streams, &snapshot));
     findings.extend(checks::system(&snapshot));
     let running = snapshot.services.iter().filter(|service| service.running().count() > 0);
     let workers = running.filter(|service| !CORE.contains(&service.name.as_str()));

@@ -116,7 +116,10 @@ pub async fn run(
 async fn records(bus: &Bus, filter: String) -> Result<Vec<Record>, kubebus_bus::Error> {
     let mut records = Vec::<Record>::new();
     let mut replay = match Replay::open(bus, &bus.subjects().audit_stream(), &[filter]).await {
-        Err(kubebus_bus::Error::NoStream) => return Ok(records),
+        Err(kubebus_bus::Error::NoStream) => {
+            print::remark(format_args!("there is no audit stream; see `kubebus doctor`"));
+            return Ok(records);
+        }
         replay => replay?,
     };
     while !replay.is_caught_up() {

@@ -9,11 +9,10 @@ use kubebus_protocol::{Name, Profile};
 #[command(next_help_heading = "Guards")]
 #[group(id = "guards")]
 pub(crate) struct Limits {
-    /// Writes a second for each worker, as N, off or WORKER=N [default: 200; most built-in workers 1000]
+    /// Writes a second for each worker, as N, off or WORKER=N [default: 200; built-in workers 1000]
     #[arg(long, env = "KUBEBUS_WRITE_BUDGET", value_delimiter = ',', value_name = "LIMITS")]
     write_budget: Vec<Limit>,
-    /// Deletions a minute beyond which a worker is held, as N, off or WORKER=N [default: 200, or more for a built-in worker]
-    #[arg(long, env = "KUBEBUS_DELETE_LIMIT", value_delimiter = ',', value_name = "LIMITS")]
+    #[arg(long, env = "KUBEBUS_DELETE_LIMIT", value_delimiter = ',', value_name = "LIMITS", help = delete_limit_help())]
     delete_limit: Vec<Limit>,
     /// Reverted writes to one object in a minute that make a fight, as N, off or WORKER=N [default: 5]
     #[arg(long, env = "KUBEBUS_FIGHT_LIMIT", value_delimiter = ',', value_name = "LIMITS")]
@@ -26,6 +25,16 @@ pub(crate) struct Limits {
 }
 
 /// Each limit is `None` where the guard is off.
+fn delete_limit_help() -> String {
+    let usual = Profile::named("").delete_limit;
+    let others = kubebus_profiles::BUILT_IN.iter().filter(|profile| profile.delete_limit != usual);
+    let others =
+        String::from_iter(others.map(|profile| format!("; {} {}", profile.name, profile.delete_limit)));
+    format!(
+        "Deletions a minute beyond which a worker is held, as N, off or WORKER=N [default: {usual}{others}]"
+    )
+}
+
 impl Limits {
     /// Takes the built-in workers' defaults from their profiles.
     pub fn with_defaults(self, profiles: &'static [Profile]) -> Self {

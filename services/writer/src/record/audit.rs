@@ -35,7 +35,9 @@ pub(crate) fn start(bus: Bus, age: Duration) -> (Audit, Task) {
     let (sender, mut queue) = mpsc::channel(QUEUE);
     let task = Task::spawn("audit", async move {
         // If this fails, storing the first record creates the stream.
-        _ = create(&bus, age).await;
+        if let Err(error) = create(&bus, age).await {
+            tracing::warn!("cannot make the audit stream, which needs {} MiB: {error}", MAX_BYTES >> 20);
+        }
         let records = futures::stream::poll_fn(|context| queue.poll_recv(context));
         records.for_each_concurrent(IN_FLIGHT, |record| store(&bus, age, record)).await;
     });
