@@ -17,6 +17,7 @@ mod duty;
 mod error;
 pub mod feed;
 mod host;
+mod idle;
 mod jetstream;
 mod member;
 mod mirror;

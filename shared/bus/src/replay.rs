@@ -15,7 +15,7 @@ use futures::StreamExt;
 use serde_json::json;
 use tokio::sync::watch;
 
-use crate::{Bus, Error, header, random_id};
+use crate::{Bus, Error, header, idle::IdleCheck, random_id};
 
 const HEARTBEAT: Duration = Duration::from_secs(1);
 const SILENCE: Duration = Duration::from_secs(5);
@@ -52,6 +52,7 @@ pub struct Replay {
     pending: u64,
     /// How many messages there were at the start; 0 once the server has been idle.
     backlog: u64,
+    idle: IdleCheck,
 }
 
 impl Replay {
@@ -88,7 +89,8 @@ impl Replay {
         let request = json!({"stream_name": stream, "config": config}).to_string();
         let created: consumer::Info = bus.api(&format!("CONSUMER.CREATE.{stream}.{name}"), request).await?;
         let pending = created.num_pending + created.delivered.consumer_sequence;
-        Ok(Self { bus: bus.clone(), messages, breaks, delivered: 0, pending, backlog: pending })
+        let idle = IdleCheck::new(stream);
+        Ok(Self { bus: bus.clone(), messages, breaks, delivered: 0, pending, backlog: pending, idle })
     }
 
     /// Whether as many messages have come as there were at the start, and the server had nothing more when it
@@ -132,6 +134,9 @@ impl Replay {
         if header("Nats-Last-Consumer").and_then(|sent| sent.parse().ok()) != Some(self.delivered) {
             return Err(Error::Broken("a message was lost"));
         }
+        if let Some(position) = header("Nats-Last-Stream").and_then(|sequence| sequence.parse().ok()) {
+            self.idle.heartbeat(&self.bus, position)?;
+        }
         // Messages that expired before they were delivered would otherwise stay pending for ever.
         self.pending = 0;
         self.backlog = 0;
@@ -147,6 +152,7 @@ impl Replay {
         }
         self.delivered = delivered;
         self.pending = pending;
+        self.idle.delivery();
         Ok(Delivery {
             subject: message.subject,
             headers: message.headers,

@@ -2,6 +2,7 @@
 
 mod absence;
 mod buckets;
+mod consumers;
 mod listings;
 mod own_writes;
 mod passes;
@@ -30,6 +31,7 @@ pub fn register(suite: &mut Suite) {
     listings::register(suite);
     own_writes::register(suite);
     buckets::register(suite);
+    consumers::register(suite);
 }
 
 /// Waits until `doctor` has a warning or a problem that contains each of `words`, and gives all its findings.
