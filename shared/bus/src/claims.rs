@@ -94,6 +94,7 @@ impl Claims {
             share: BTreeSet::new(),
             share_inputs: Vec::new(),
             dropped: Arc::default(),
+            refused_since: None,
         };
         Self { wanted, owned, roster, _task: Task::spawn("claims", balancer.run()) }
     }
@@ -133,6 +134,8 @@ struct Balancer {
     /// What `share` was worked out from: the eligible members, and then this member's id.
     share_inputs: Vec<String>,
     dropped: Arc<Notify>,
+    /// Since when every plan has had a move that was refused as a conflict.
+    refused_since: Option<Instant>,
 }
 
 /// A compare-and-set of a claim's entry.
@@ -253,10 +256,21 @@ impl Balancer {
         }
     }
 
+    /// A conflict ends once the view shows the write that won. If it lasts, the view comes from a damaged copy
+    /// of the bucket, and a new consumer may read a sound one.
+    fn note_conflicts(&mut self, any: bool) {
+        self.refused_since = any.then(|| self.refused_since.unwrap_or_else(Instant::now));
+        if self.refused_since.take_if(|since| since.elapsed() > self.member.timeout()).is_some() {
+            tracing::warn!("NATS keeps refusing a claim; reading the members and claims again");
+            self.roster.reload();
+        }
+    }
+
     /// Says whether every move succeeded. One that did not is planned again from the next view.
     async fn make(&mut self, moves: Vec<Move>, me: &Standing, loads: u64) -> bool {
         let results = join_all(moves.iter().map(|step| self.store(step, &me.id))).await;
         let succeeded = results.iter().all(Result::is_ok);
+        self.note_conflicts(results.iter().any(|result| matches!(result, Err(Error::Conflict))));
         let mut gained = Owned::new();
         for (Move { name, take, .. }, result) in moves.into_iter().zip(results) {
             let (true, Ok(revision)) = (take, result) else { continue };

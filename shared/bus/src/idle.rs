@@ -1,8 +1,8 @@
 //! Telling a quiet stream from a consumer that is stuck.
 //!
-//! A consumer reads one server's copy of its stream. After a crash it can deliver nothing more, and still
-//! send heartbeats which say that nothing is pending. So an idle reader compares its consumer's position
-//! with what the stream's leader says.
+//! A consumer reads one server's copy of its stream. If that server is cut off from its peers, the copy stands
+//! still, and the consumer's heartbeats say that nothing is pending. So an idle reader compares its
+//! consumer's position with what the stream's leader says.
 
 use std::sync::Arc;
 

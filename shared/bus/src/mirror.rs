@@ -71,6 +71,12 @@ impl Mirror {
         })
     }
 
+    /// Gives up the consumer, so that the next update is a new load.
+    pub(crate) fn reload(&mut self) -> Update {
+        self.replay = None;
+        Update::Lost(Error::Broken("the consumer missed a key"))
+    }
+
     async fn read(&mut self) -> Result<Update, Error> {
         if let Some(replay) = &mut self.replay {
             let changed = |delivery| Update::Changed(self.bucket.record(delivery));

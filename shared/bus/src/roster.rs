@@ -6,7 +6,10 @@ use kubebus_protocol::{
     ClaimEntry, ClaimRef, MemberEntry, MemberState,
     member::{CLAIM_PREFIX, MEMBER_PREFIX},
 };
-use tokio::{sync::watch, time::Instant};
+use tokio::{
+    sync::{Notify, watch},
+    time::Instant,
+};
 
 use crate::{Bucket, Mirror, Record, Task, Update};
 
@@ -105,6 +108,7 @@ impl View {
 pub struct Roster {
     bucket: Bucket,
     view: watch::Receiver<View>,
+    reload: Arc<Notify>,
     _task: Arc<Task>,
 }
 
@@ -114,7 +118,14 @@ impl Roster {
         let (publish, view) = watch::channel(View::default());
         let patterns = [&*format!("{MEMBER_PREFIX}>"), &format!("{CLAIM_PREFIX}*")];
         let mirror = Mirror::new(bucket.clone(), &patterns, Duration::from_secs(1));
-        Self { bucket, view, _task: Arc::new(Task::spawn("roster", keep_view(mirror, publish))) }
+        let reload = Arc::<Notify>::default();
+        let task = Task::spawn("roster", keep_view(mirror, publish, reload.clone()));
+        Self { bucket, view, reload, _task: Arc::new(task) }
+    }
+
+    /// Reads the bucket again from its beginning, through a new consumer.
+    pub(crate) fn reload(&self) {
+        self.reload.notify_one();
     }
 
     /// The view, and its changes.
@@ -128,9 +139,13 @@ impl Roster {
     }
 }
 
-async fn keep_view(mut mirror: Mirror, publish: watch::Sender<View>) {
+async fn keep_view(mut mirror: Mirror, publish: watch::Sender<View>, reload: Arc<Notify>) {
     loop {
-        match mirror.next().await {
+        let update = tokio::select! {
+            update = mirror.next() => update,
+            () = reload.notified() => mirror.reload(),
+        };
+        match update {
             Update::Loaded(records) => publish.send_modify(|view| {
                 *view = View { synced: true, loads: view.loads + 1, ..View::default() };
                 records.iter().for_each(|record| view.apply(record));

@@ -1,13 +1,17 @@
-//! A consumer that sends heartbeats and no messages. A crash of NATS seldom leaves one, so the test pauses one.
+//! Consumers that send heartbeats, and not the messages that they should.
+//!
+//! A damaged store leaves such a consumer only now and then, so these tests make one through NATS's API.
 
 use std::time::Duration;
 
-use kubebus_bus::{Bucket, Bus, Mirror, Role, Update};
-use kubebus_sandbox::{PATIENCE, Sandbox};
+use kubebus_bus::{Bucket, Bus, Claims, Member, MemberOptions, Mirror, Role, Update};
+use kubebus_protocol::{ClaimEntry, Spread};
+use kubebus_sandbox::{PATIENCE, Sandbox, consistently, eventually};
+use kubebus_telemetry::Health;
 use serde_json::{Value, json};
 use tokio::time::timeout;
 
-use crate::foundation::connect;
+use crate::foundation::{Consumer, config_map, config_maps, connect};
 use crate::harness::Suite;
 
 const STREAM: &str = "KV_kubebus_default_watcher";
@@ -15,6 +19,30 @@ const STREAM: &str = "KV_kubebus_default_watcher";
 pub fn register(suite: &mut Suite) {
     suite.test(a_reader_leaves_a_consumer_that_is_stuck);
     suite.test(a_reader_keeps_a_consumer_that_has_nothing_for_it);
+    suite.test(a_reader_that_is_loading_leaves_a_consumer_that_skips_the_marks);
+    suite.test(a_member_leaves_a_consumer_that_skips_the_claims);
+}
+
+async fn call(bus: &Bus, what: String, body: Value) -> Value {
+    let reply = bus.client().request(format!("$JS.API.CONSUMER.{what}"), body.to_string().into()).await;
+    serde_json::from_slice(&reply.unwrap().payload).unwrap()
+}
+
+/// The configuration of each consumer that `bus` has made on a stream.
+async fn own_consumers(bus: &Bus, stream: &str) -> Vec<Value> {
+    let all = call(bus, format!("LIST.{stream}"), json!({})).await["consumers"].take();
+    let configs = all.as_array().unwrap().iter().map(|consumer| consumer["config"].clone());
+    configs.filter(|config| config["description"] == bus.identity().to_string()).collect()
+}
+
+/// Makes the consumer that `bus` has on a stream skip all other subjects, and gives its name.
+async fn narrow(bus: &Bus, stream: &str, subject: &str) -> String {
+    let mut config = eventually("a consumer", async || own_consumers(bus, stream).await.pop()).await;
+    let name = config["name"].as_str().unwrap().to_owned();
+    config["filter_subjects"] = json!([subject]);
+    let update = json!({"stream_name": stream, "config": config, "action": "update"});
+    assert_eq!(call(bus, format!("CREATE.{stream}.{name}"), update).await["error"], Value::Null);
+    name
 }
 
 /// A bucket, and a mirror of its keys under `wanted.` that has loaded.
@@ -30,14 +58,10 @@ async fn start() -> (Sandbox, Bus, Bucket, Mirror) {
 
 async fn a_reader_leaves_a_consumer_that_is_stuck() {
     let (_sb, bus, bucket, mut mirror) = start().await;
-    let call = async |what: String, body: String| {
-        let reply = bus.client().request(format!("$JS.API.CONSUMER.{what}"), body.into()).await.unwrap();
-        serde_json::from_slice::<Value>(&reply.payload).unwrap()
-    };
-    let names = call(format!("NAMES.{STREAM}"), String::new()).await;
+    let names = call(&bus, format!("NAMES.{STREAM}"), json!({})).await;
     let name = names["consumers"][0].as_str().unwrap();
-    let pause = json!({"pause_until": "2100-01-01T00:00:00Z"}).to_string();
-    assert_eq!(call(format!("PAUSE.{STREAM}.{name}"), pause).await["paused"], true);
+    let pause = json!({"pause_until": "2100-01-01T00:00:00Z"});
+    assert_eq!(call(&bus, format!("PAUSE.{STREAM}.{name}"), pause).await["paused"], true);
     bucket.put("wanted.key", &1).await.unwrap();
 
     let mut causes = Vec::new();
@@ -66,4 +90,45 @@ async fn a_reader_keeps_a_consumer_that_has_nothing_for_it() {
         }
         assert!(matches!(mirror.next().await, Update::Idle), "at heartbeat {heartbeat}");
     }
+}
+
+async fn a_reader_that_is_loading_leaves_a_consumer_that_skips_the_marks() {
+    let sb = crate::sandbox().start().await;
+    sb.api().create_namespace("shop").await;
+    sb.api().create(config_map("shop", "a", Value::Null)).await;
+    let feed = config_maps("shop");
+    let mut watcher = sb.kubebus(["watcher"]).start().await;
+    let other = connect(&sb.nats_url(), "other", Role::Worker).await;
+    Consumer::start(&other, feed.clone()).holds(&["a"]).await;
+    watcher.terminate().await;
+
+    // Without a watcher the reader cannot finish loading.
+    let bus = connect(&sb.nats_url(), "probe", Role::Worker).await;
+    let stream = bus.subjects().feed_stream(&feed.id());
+    let reader = Consumer::start(&bus, feed.clone());
+    let name = narrow(&bus, &stream, &bus.subjects().object(&feed.id(), "shop", "a")).await;
+
+    reader.becomes("stalled").await;
+    consistently(
+        "the reader to keep its consumer while the stream stands still",
+        Duration::from_secs(2),
+        async || own_consumers(&bus, &stream).await.iter().map(|config| &config["name"]).eq([&json!(name)]),
+    )
+    .await;
+    watcher.restart();
+    reader.holds(&["a"]).await;
+}
+
+async fn a_member_leaves_a_consumer_that_skips_the_claims() {
+    let sb = crate::sandbox().without_control_plane().start().await;
+    let bus = connect(&sb.nats_url(), "watcher", Role::Core).await;
+    let options = MemberOptions::with_timeout(Duration::from_millis(2500));
+    let member = Member::join(&bus, options, "test", false, &Health::default());
+    let claims = Claims::start(&member, Spread::Even);
+    eventually("the roster", async || claims.roster().view().borrow().synced).await;
+    narrow(&bus, STREAM, "$KV.kubebus_default_watcher.member.>").await;
+    member.bucket().put("claim.feed", &ClaimEntry::held_by("")).await.unwrap();
+
+    claims.want(["feed".into()].into());
+    eventually("the claim", async || claims.owned().borrow().contains_key("feed")).await;
 }

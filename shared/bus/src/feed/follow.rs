@@ -111,7 +111,8 @@ impl Follower<'_> {
         let stream = self.bus.subjects().feed_stream(&self.feed.id());
         let prefix = self.bus.subjects().feed_prefix(&self.feed.id());
         let mut replay = Replay::open(self.bus, &stream, &[]).await?;
-        let mut progress = Progress::new(self.bus.stream_state(&stream).await?.last_seq);
+        let subscribed_at = self.bus.stream_state(&stream).await?.last_seq;
+        let mut progress = Progress::new(subscribed_at);
         if reporter.last.stalled {
             progress.doubt(reporter.last.clone());
         }
@@ -145,6 +146,14 @@ impl Follower<'_> {
                 was_complete = true;
                 reporter.report(&progress.status);
                 reporter.sink.reflects(version);
+            }
+            // A damaged copy of the stream may drop every mark. While the stream stands still, though, no
+            // watcher is at work, and reading it again would not help.
+            if last_mark.elapsed() > STALL_AFTER && replay.is_caught_up() {
+                let state = self.bus.stream_state(&stream).await;
+                if state.is_ok_and(|state| state.last_seq != subscribed_at) {
+                    return Err(Error::Broken(STALLED));
+                }
             }
             if progress.has_diverged() {
                 return Err(Error::Broken("the stream holds other objects than were delivered"));
