@@ -23,15 +23,10 @@ pub fn register(suite: &mut Suite) {
     suite.test(a_member_leaves_a_consumer_that_skips_the_claims);
 }
 
-async fn call(bus: &Bus, what: String, body: Value) -> Value {
-    let reply = bus.client().request(format!("$JS.API.CONSUMER.{what}"), body.to_string().into()).await;
-    serde_json::from_slice(&reply.unwrap().payload).unwrap()
-}
-
 /// The configuration of each consumer that `bus` has made on a stream.
 async fn own_consumers(bus: &Bus, stream: &str) -> Vec<Value> {
-    let all = call(bus, format!("LIST.{stream}"), json!({})).await["consumers"].take();
-    let configs = all.as_array().unwrap().iter().map(|consumer| consumer["config"].clone());
+    let all: Value = bus.api(&format!("CONSUMER.LIST.{stream}"), "").await.unwrap();
+    let configs = all["consumers"].as_array().unwrap().iter().map(|consumer| consumer["config"].clone());
     configs.filter(|config| config["description"] == bus.identity().to_string()).collect()
 }
 
@@ -41,7 +36,9 @@ async fn narrow(bus: &Bus, stream: &str, subject: &str) -> String {
     let name = config["name"].as_str().unwrap().to_owned();
     config["filter_subjects"] = json!([subject]);
     let update = json!({"stream_name": stream, "config": config, "action": "update"});
-    assert_eq!(call(bus, format!("CREATE.{stream}.{name}"), update).await["error"], Value::Null);
+    let updated: Value =
+        bus.api(&format!("CONSUMER.CREATE.{stream}.{name}"), update.to_string()).await.unwrap();
+    assert_eq!(updated["error"], Value::Null);
     name
 }
 
@@ -58,10 +55,11 @@ async fn start() -> (Sandbox, Bus, Bucket, Mirror) {
 
 async fn a_reader_leaves_a_consumer_that_is_stuck() {
     let (_sb, bus, bucket, mut mirror) = start().await;
-    let names = call(&bus, format!("NAMES.{STREAM}"), json!({})).await;
-    let name = names["consumers"][0].as_str().unwrap();
+    let consumers = own_consumers(&bus, STREAM).await;
+    let name = consumers[0]["name"].as_str().unwrap();
     let pause = json!({"pause_until": "2100-01-01T00:00:00Z"});
-    assert_eq!(call(&bus, format!("PAUSE.{STREAM}.{name}"), pause).await["paused"], true);
+    let paused: Value = bus.api(&format!("CONSUMER.PAUSE.{STREAM}.{name}"), pause.to_string()).await.unwrap();
+    assert_eq!(paused["paused"], true);
     bucket.put("wanted.key", &1).await.unwrap();
 
     let mut causes = Vec::new();
