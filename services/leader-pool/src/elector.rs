@@ -237,12 +237,8 @@ impl Elector {
             tracing::warn!(attempt = self.failures, "{problem}");
         }
         let ceiling = if transient { self.call_time() / 3 } else { Duration::from_secs(5) };
-        // A server that is stopping asks for a wait that would cost the pool its leader, so a lone 429 is not obeyed.
-        let asked = if self.failures > 1 || refusal.code != Code::Busy {
-            refusal.retry_after()
-        } else {
-            Duration::ZERO
-        };
+        // A server that is overloaded or stopping asks for waits that would cost the pool its leader.
+        let asked = refusal.retry_after().min(ceiling);
         let wait = delay_after(self.failures, FIRST_RETRY, ceiling, 0.0).max(asked);
         let lasting = !transient || self.failures >= LASTING;
         self.election.failed(lasting.then_some(problem), Instant::now() + wait);

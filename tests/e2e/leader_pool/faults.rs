@@ -51,16 +51,25 @@ pub async fn a_leader_outlasts_the_loss_of_every_tail_of_the_bucket(sb: &Sandbox
     let leader = candidate(sb, "tails", "--timeout=10s");
     leads(&leader, 0).await;
     let bus = connect(sb, "operator").await;
-    let names: Value = bus.api(&format!("CONSUMER.NAMES.{STREAM}"), "").await.unwrap();
-    let names = names["consumers"].as_array().unwrap();
-    assert!(names.len() >= 3, "{names:?}");
-    for name in names.iter().filter_map(Value::as_str) {
-        let pause = json!({"pause_until": "2200-01-01T00:00:00Z"}).to_string();
-        let paused: Value = bus.api(&format!("CONSUMER.PAUSE.{STREAM}.{name}"), pause).await.unwrap();
-        assert_eq!(paused["paused"], true);
-    }
+    let pause_all = async || {
+        let names: Value = bus.api(&format!("CONSUMER.NAMES.{STREAM}"), "").await.unwrap();
+        let mut paused = 0;
+        for name in names["consumers"].as_array().unwrap().iter().filter_map(Value::as_str) {
+            let pause = json!({"pause_until": "2200-01-01T00:00:00Z"}).to_string();
+            let answer = bus.api::<Value>(&format!("CONSUMER.PAUSE.{STREAM}.{name}"), pause).await;
+            paused += usize::from(answer.is_ok_and(|answer| answer["paused"] == true));
+        }
+        paused
+    };
+    assert!(pause_all().await >= 3);
     for _ in 0..7 {
-        renewed(sb, "kubebus-tails").await;
+        let before = lease(sb, "kubebus-tails", "/spec/renewTime").await;
+        // A reader leaves a paused consumer for a new one, so that one is paused too.
+        eventually("a renewal", async || {
+            pause_all().await;
+            lease(sb, "kubebus-tails", "/spec/renewTime").await != before
+        })
+        .await;
     }
     assert_unchanged(sb, "kubebus-tails", &leader).await;
 }

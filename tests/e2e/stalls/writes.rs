@@ -20,7 +20,8 @@ pub fn register(suite: &mut Suite) {
             .shared(deletions_that_the_api_server_failed_do_not_trip_the_breaker)
             .shared(a_key_that_loses_every_race_is_visible_and_keeps_trying)
             .exclusive(a_429_in_one_namespace_delays_only_that_namespace)
-            .exclusive(a_lone_429_delays_only_its_own_call),
+            .exclusive(a_lone_429_delays_only_its_own_call)
+            .exclusive(a_long_retry_after_lets_no_lease_run_out),
     );
     suite.test(an_event_over_the_rate_limit_is_dropped_and_delays_nothing);
 }
@@ -215,6 +216,24 @@ async fn a_lone_429_delays_only_its_own_call(Rig { sb, gateway, .. }: &mut Rig) 
         assert_eq!(code_of(&writer, object.clone()).await, Some(Code::Busy));
         assert_eq!(code_of(&writer, object).await, None);
     }
+}
+
+async fn a_long_retry_after_lets_no_lease_run_out(Rig { sb, gateway, .. }: &mut Rig) {
+    let _pools = sb.start_services(["leader-pool"]).await;
+    let leader = sb.kubebus(["lead", "storm"]).spawn();
+    leader.logged("leading ").await;
+    a_new_node_turns_ready(sb, "storm").await;
+
+    let (count, calls) = tokio::sync::watch::channel([0, 0]);
+    gateway.intercept(move |call| {
+        let lease = ["/leases/storm", "/leases/kubebus-storm"].iter().position(|path| call.contains(path))?;
+        count.send_modify(|count| count[lease] += 1);
+        Some(Gateway::too_many_requests(60))
+    });
+    // To wait as asked, five tries would take four minutes.
+    let tries = async || calls.borrow().map(|count: u32| count.min(5));
+    eventually_eq("the tries at the node's Lease and at the pool's", [5, 5], tries).await;
+    gateway.heal();
 }
 
 async fn an_event_over_the_rate_limit_is_dropped_and_delays_nothing() {

@@ -28,7 +28,7 @@ pub trait Reconcile: Send + Sync + 'static {
     /// it may only save work.
     type Memory: Default + Send + 'static;
 
-    /// The longest wait before a key that failed is tried again.
+    /// The longest wait before a key that failed is tried again, even if its refusal asked for longer.
     fn max_backoff(&self) -> Duration {
         Duration::from_secs(30)
     }

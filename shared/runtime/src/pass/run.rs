@@ -279,8 +279,8 @@ fn fail<M>(
     let mut outcome = "failed";
     if let Stop::Refused(refusal) = &halt.0 {
         outcome = refusal.code.as_str();
-        let longest_pause = if refusal.code.is_guard() { longest } else { Duration::MAX };
-        state.not_before = Some(now + refusal.retry_after().min(longest_pause));
+        // An overloaded API server asks for waits that would outlast a Lease.
+        state.not_before = Some(now + refusal.retry_after().min(longest));
         if refusal.code == Code::Conflict && !state.pending.is_empty() {
             // A newer version shows that it was a race. A conflict over who owns a field brings none.
             let soon = now + state.failures.race_backoff();
