@@ -1,4 +1,4 @@
-# What each built-in worker may read and write, in the format of `workers` in values.yaml. This is a template.
+# What each built-in worker may read and write, and its webhooks, in the format of `workers` in values.yaml. This is a template.
 # A feed is granted on NATS to the worker, and in RBAC to the watcher. Rules are the worker's own RBAC.
 {{- $workers := .Values.workers }}
 {{- $pps := index $workers "pps-reconciler" | default dict }}
@@ -70,6 +70,7 @@ lease-renewer:
     - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, create, update], namespace: kube-node-lease}
 
 pod-simulator:
+  events: true
   feeds:
     - {kind: Node, resource: nodes}
     - {kind: Pod, resource: pods}
@@ -101,3 +102,29 @@ pps-reconciler:
     {{- range $pps.workloads }}
     - {apiGroups: [{{ .group | quote }}], resources: [{{ .resource }}, {{ .resource }}/scale], verbs: [get]}
     {{- end }}
+  {{- if .Values.webhooks.enabled }}
+  mutatingWebhooks:
+    - name: pods.pps.kubebus.io
+      path: /mutate-pod
+      rules:
+        - {operations: [CREATE], apiGroups: [""], apiVersions: [v1], resources: [pods]}
+      namespaceSelector:
+        matchExpressions:
+          # The webhook needs these pods, so they must not need the webhook.
+          - {{ include "kubebus.skippedNamespaces" . }}
+          - {key: control-plane, operator: DoesNotExist}
+      matchConditions:
+        - name: stable-name
+          expression: has(object.metadata.name) && object.metadata.name != ''
+        - name: supportable-owner
+          expression: >-
+            has(object.metadata.ownerReferences) && object.metadata.ownerReferences.exists(owner,
+              has(owner.controller) && owner.controller && owner.apiVersion.contains('/') &&
+              !owner.apiVersion.startsWith('batch/') &&
+              (!owner.apiVersion.startsWith('apps/') || owner.kind == 'StatefulSet'))
+  validatingWebhooks:
+    - name: persistentpodstates.pps.kubebus.io
+      path: /validate-persistentpodstate
+      rules:
+        - {operations: [CREATE, UPDATE], apiGroups: [apps.kruise.io], apiVersions: [v1alpha1, v1beta1], resources: [persistentpodstates]}
+  {{- end }}

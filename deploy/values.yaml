@@ -11,10 +11,12 @@ image:
   pullPolicy: IfNotPresent
   pullSecrets: []
 
-# Settings of every Deployment. `watcher`, `writer` and each of `workers` can override any of them.
+# Settings of every Deployment. `watcher`, `writer` and each of `workers` can override any of them: maps are
+# merged, and lists are replaced. The CRD hook takes those for scheduling and security too, and the publisher takes `env`.
 defaults:
   replicas: 2
   # Flags, as variables: {KUBEBUS_LOG: debug, OTEL_EXPORTER_OTLP_ENDPOINT: "http://collector.tracing:4318"}
+  # One from a Secret: {TOKEN: {valueFrom: {secretKeyRef: {name: api, key: token}}}}
   env:
     KUBEBUS_LOG_FORMAT: json
   # No CPU limit: a throttled replica misses its renewals and loses its claims.
@@ -24,9 +26,17 @@ defaults:
   autoscaling: {enabled: false, maxReplicas: 8, cpuUtilization: 300}
   nodeSelector: {}
   tolerations: []
+  # The chart adds to it, so that no pod lands on a simulated node.
   affinity: {}
   priorityClassName: ""
   podAnnotations: {}
+  podLabels: {}
+  # These two are laid over the chart's own, which meet the `restricted` Pod Security level.
+  podSecurityContext: {}
+  securityContext: {}
+  # These are passed on as in a pod's spec: command, envFrom, ports, volumeMounts, volumes, initContainers, hostAliases,
+  # dnsConfig, dnsPolicy, runtimeClassName, schedulerName, terminationGracePeriodSeconds, topologySpreadConstraints.
+  # `ingress` and `egress` are more rules for its NetworkPolicy.
 
 watcher: {}
 writer: {}
@@ -59,6 +69,8 @@ workers:
   #   image: example.com/greeter:1.0
   #   feeds: [{kind: ConfigMap, resource: configmaps, namespace: shop, labels: {greet: "yes"}}]
   #   rules: [{apiGroups: [""], resources: [configmaps], verbs: [get, patch], namespace: shop}]
+  #   # Entries of a webhook configuration, with `path` in place of clientConfig. So is mutatingWebhooks.
+  #   validatingWebhooks: []
 
 # The pools whose candidates may connect.
 pools: {}
@@ -82,14 +94,24 @@ manifests:
   resources:
     requests: {cpu: 10m, memory: 32Mi}
     limits: {memory: 256Mi}
+  # For manifests that only another user may read: {capabilities: {add: [DAC_READ_SEARCH]}}
+  securityContext: {}
+  podSecurityContext: {}
+  podLabels: {}
+  podAnnotations: {}
 
 crds:
   # Runs `kubebus crds --install` before each install and upgrade. It never replaces another project's CRD.
   install: true
 
-# The admission webhooks of pps-reconciler.
+# The admission webhooks of pps-reconciler, and of workers of your own.
 webhooks:
+  # Whether pps-reconciler has them.
   enabled: true
+  # Where the pods listen. A private GKE cluster's firewall admits only 443 and 10250 from the control plane.
+  port: 10250
+  # With Ignore, a pod that is made while every replica is down starts unpinned, and loses its record.
+  failurePolicy: Fail
   # Namespaces whose pods never wait for the webhook, besides kube-system and the release's.
   # List here whatever kubebus needs in order to start: your own NATS, DNS, the network plugin, storage.
   skipNamespaces: []
@@ -101,6 +123,8 @@ webhooks:
 nats:
   # The servers of a NATS of your own, separated by commas. If empty, the chart runs one.
   url: ""
+  # Its JetStream domain, if `url` is a leaf node that uses another's JetStream.
+  domain: ""
   auth:
     # password, nkey or creds. Each identity's credential is under that key in the Secret kubebus-user-<identity>.
     method: password
@@ -131,6 +155,10 @@ nats:
   tolerations: []
   affinity: {}
   priorityClassName: ""
+  podAnnotations: {}
+  podLabels: {}
+  podSecurityContext: {}
+  securityContext: {}
 
 networkPolicy:
   enabled: true
@@ -141,6 +169,8 @@ networkPolicy:
   # The ports of the API server, and of a NATS of your own.
   apiServerPorts: [443, 6443, 8443]
   natsPorts: [4222]
+  # The ports of the cluster's DNS pods. If empty: 53, and on OpenShift 5353 too.
+  dnsPorts: []
   # More egress rules for every service, such as one for a trace collector.
   egress: []
 

@@ -4,6 +4,7 @@ Everyone who connects to the bus, as JSON by name. All permissions and Deploymen
   feeds       what it may read
   rules       its RBAC; if there are none, it has no ServiceAccount
   deployment  its settings, if the chart runs it
+  webhooks    if it serves any: their port, the name of their certificate, and the mutating and validating ones
 */}}
 {{- define "kubebus.identities" -}}
 {{- $all := dict "operator" (dict "role" "operator") }}
@@ -24,9 +25,25 @@ Everyone who connects to the bus, as JSON by name. All permissions and Deploymen
       {{- $rules = append $rules (dict "apiGroups" (list "") "resources" (list "events") "verbs" (list "create")) }}
     {{- end }}
     {{- $worker := dict "role" "worker" "rules" $rules "feeds" (concat ($own.feeds | default list) ($given.feeds | default list)) }}
+    {{- $hooks := pick ($own | default $given) "mutatingWebhooks" "validatingWebhooks" }}
+    {{- if and (or $given.mutatingWebhooks $given.validatingWebhooks) (or $own (not $given.image)) }}
+      {{- fail (printf "workers.%s: only a worker of your own, with an image, can have webhooks" $name) }}
+    {{- end }}
     {{- if or $own $given.image }}
-      {{- $base := dict "env" ($own.env | default dict) "args" (empty $own | ternary list (list $name)) }}
-      {{- $_ := set $worker "deployment" (mergeOverwrite (deepCopy $.Values.defaults) $base (deepCopy $given)) }}
+      {{- $env := $own.env | default dict }}
+      {{- /* Another program may not know `[::]`. */}}
+      {{- if not (or $own (hasKey ($.Values.defaults.env | default dict) "KUBEBUS_HTTP_ADDR")) }}{{ $_ := set $env "KUBEBUS_HTTP_ADDR" "0.0.0.0:8080" }}{{ end }}
+      {{- $deployment := include "kubebus.settings" (list $.Values.defaults (dict "env" $env "args" (empty $own | ternary list (list $name))) $given) | fromJson }}
+      {{- if compact (values $hooks) }}
+        {{- $files := dict "KUBEBUS_WEBHOOK_CERT" "/etc/kubebus/webhook/tls.crt" "KUBEBUS_WEBHOOK_KEY" "/etc/kubebus/webhook/tls.key" }}
+        {{- $_ := merge $deployment.env $files (dict "KUBEBUS_WEBHOOK_ADDR" (printf "[::]:%d" (int ($.Values.webhooks.port | default 10250)))) }}
+        {{- if not (kindIs "string" $deployment.env.KUBEBUS_WEBHOOK_ADDR) }}{{ fail (printf "workers.%s.env.KUBEBUS_WEBHOOK_ADDR must be written out, as in [::]:10250" $name) }}{{ end }}
+        {{- $port := splitList ":" $deployment.env.KUBEBUS_WEBHOOK_ADDR | last | int }}
+        {{- if eq $port 8080 }}{{ fail "8080 is the port of the metrics; choose another webhooks.port" }}{{ end }}
+        {{- $certificate := empty $own | ternary (printf "kubebus-%s-webhook" $name) "kubebus-webhook" }}
+        {{- $_ := set $worker "webhooks" (merge (dict "port" $port "certificate" $certificate "builtIn" (not (empty $own))) $hooks) }}
+      {{- end }}
+      {{- $_ := set $worker "deployment" $deployment }}
     {{- end }}
     {{- $_ := set $all $name $worker }}
   {{- end }}
@@ -68,7 +85,7 @@ Everyone who connects to the bus, as JSON by name. All permissions and Deploymen
 {{- $kinds := dict "KUBEBUS_ALLOW_KINDS" (.Values.allowSecrets | ternary "*,Secret" "*") }}
 {{- $envs := dict "watcher" $kinds "writer" (merge (dict "KUBEBUS_IMPERSONATE" "true" "KUBEBUS_IMPERSONATE_NAMESPACE" $namespace "KUBEBUS_HOLDS_NAMESPACE" $namespace) $kinds) }}
 {{- range $name, $rules := dict "watcher" (concat (list $whoAmI $doctor) $watched) "writer" $writes }}
-  {{- $deployment := mergeOverwrite (deepCopy $.Values.defaults) (dict "args" (list $name) "env" (get $envs $name)) (deepCopy (index $.Values $name)) }}
+  {{- $deployment := include "kubebus.settings" (list $.Values.defaults (dict "args" (list $name) "env" (get $envs $name)) (index $.Values $name)) | fromJson }}
   {{- $_ := set $all $name (dict "role" $name "rules" $rules "deployment" $deployment) }}
 {{- end }}
 
@@ -78,6 +95,16 @@ Everyone who connects to the bus, as JSON by name. All permissions and Deploymen
   {{- fail "manifests.enabled needs workers.hash-checker.enabled" }}
 {{- end }}
 {{- toJson $all }}
+{{- end }}
+
+{{/* Lays each of a list of settings over those before it, as JSON. Maps merge, but a variable is replaced whole. */}}
+{{- define "kubebus.settings" -}}
+{{- $settings := dict }}{{ $env := dict }}
+{{- range compact . }}
+  {{- $settings = mergeOverwrite $settings (omit . "env" | deepCopy) }}
+  {{- range $name, $value := .env }}{{ $_ := set $env $name $value }}{{ end }}
+{{- end }}
+{{- set $settings "env" $env | toJson }}
 {{- end }}
 
 {{/* A feed's id, as Feed::id in shared/protocol computes it. */}}

@@ -21,33 +21,71 @@ name: {{ index . 2 }}
 {{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}
 {{- end }}
 
+{{/* Not empty on OpenShift, which gives each namespace its own user ids. */}}
+{{- define "kubebus.openShift" -}}
+{{- if .Capabilities.APIVersions.Has "security.openshift.io/v1" }}true{{ end }}
+{{- end }}
+
+{{/* The metadata of a component's pods, as JSON. Takes (list root name settings). */}}
+{{- define "kubebus.podMetadata" -}}
+{{- $labels := include "kubebus.labels" (slice . 0 2) | fromJson }}
+{{- range $key, $value := (last .).podLabels }}
+  {{- if hasKey $labels $key }}{{ fail (printf "podLabels: the chart sets %s itself; leave it out" $key) }}{{ end }}
+  {{- $_ := set $labels $key $value }}
+{{- end }}
+{{- $metadata := dict "labels" $labels }}
+{{- with (last .).podAnnotations }}{{ $_ := set $metadata "annotations" . }}{{ end }}
+{{- toJson $metadata }}
+{{- end }}
+
+{{/*
+The given affinity, narrowed to real nodes, as JSON. A kubelet sets the first label, and lease-renewer the second.
+*/}}
+{{- define "kubebus.affinity" -}}
+{{- $real := list (dict "key" "kubernetes.io/os" "operator" "In" "values" (list "linux")) (dict "key" "kubebus.io/simulated" "operator" "DoesNotExist") }}
+{{- $affinity := deepCopy (. | default dict) }}
+{{- $nodes := $affinity.nodeAffinity | default dict }}
+{{- /* A node must match any one term, so each term gets the condition. */}}
+{{- $terms := ($nodes.requiredDuringSchedulingIgnoredDuringExecution).nodeSelectorTerms | default (list dict) }}
+{{- range $terms }}{{ $_ := set . "matchExpressions" (concat (.matchExpressions | default list) $real) }}{{ end }}
+{{- set $affinity "nodeAffinity" (set $nodes "requiredDuringSchedulingIgnoredDuringExecution" (dict "nodeSelectorTerms" $terms)) | toJson }}
+{{- end }}
+
 {{/* What every pod's spec has. Takes (list root settings user). */}}
 {{- define "kubebus.pod" -}}
-{{- $user := index . 2 -}}
+{{- $settings := index . 1 }}{{ $user := index . 2 }}
+{{- $given := $settings.podSecurityContext | default dict }}
+{{- $isRoot := eq (dig "runAsUser" $user $given | toJson) "0" }}
+{{- $security := dict "runAsNonRoot" (not $isRoot) "fsGroupChangePolicy" "OnRootMismatch" "seccompProfile" (dict "type" "RuntimeDefault") }}
+{{- if or (eq $user 0) (not (include "kubebus.openShift" (first .))) }}
+  {{- $security = merge (dict "runAsUser" $user "runAsGroup" 65532 "fsGroup" 65532) $security }}
+{{- end }}
 {{- /* The variables of Services would begin with KUBEBUS_, as those of flags do. */ -}}
 enableServiceLinks: false
-securityContext:
-  runAsNonRoot: {{ ne $user 0 }}
-  runAsUser: {{ $user }}
-  runAsGroup: 65532
-  fsGroup: 65532
-  fsGroupChangePolicy: OnRootMismatch
-  seccompProfile: {type: RuntimeDefault}
+securityContext: {{ mergeOverwrite $security $given | toJson }}
+affinity: {{ include "kubebus.affinity" $settings.affinity }}
 {{- with (first .).Values.image.pullSecrets }}
 imagePullSecrets:
   {{- range . }}
   - name: {{ quote . }}
   {{- end }}
 {{- end }}
-{{- range $key, $value := pick (index . 1) "nodeSelector" "tolerations" "affinity" "priorityClassName" }}
+{{- include "kubebus.given" (pick $settings "nodeSelector" "tolerations" "priorityClassName" "hostAliases" "dnsConfig" "dnsPolicy" "runtimeClassName" "schedulerName" "terminationGracePeriodSeconds") }}
+{{- end }}
+
+{{/* A line for each setting that is not empty. Takes a dict. */}}
+{{- define "kubebus.given" -}}
+{{- range $key, $value := . }}
 {{- if $value }}
 {{ $key }}: {{ toJson $value }}
 {{- end }}
 {{- end }}
 {{- end }}
 
+{{/* A container's security context, as JSON. Takes its settings. */}}
 {{- define "kubebus.containerSecurity" -}}
-{allowPrivilegeEscalation: false, readOnlyRootFilesystem: true, capabilities: {drop: [ALL]}}
+{{- $strict := dict "allowPrivilegeEscalation" false "readOnlyRootFilesystem" true "capabilities" (dict "drop" (list "ALL")) }}
+{{- mergeOverwrite $strict (.securityContext | default dict) | toJson }}
 {{- end }}
 
 {{/* Takes the component's name. */}}
@@ -79,14 +117,19 @@ spec:
 {{/* The variables of a process on the bus. Credentials are files. Takes (list root identity more). */}}
 {{- define "kubebus.env" -}}
 {{- $root := first . }}{{ $nats := $root.Values.nats }}{{ $method := $nats.auth.method }}
-{{- $env := dict "KUBEBUS_CLUSTER" $root.Values.cluster "KUBEBUS_HTTP_ADDR" "0.0.0.0:8080" }}
+{{- $env := dict "KUBEBUS_CLUSTER" $root.Values.cluster "KUBEBUS_HTTP_ADDR" "[::]:8080" }}
 {{- $_ := set $env "KUBEBUS_NATS_URL" ($nats.url | default (printf "tls://kubebus-nats.%s.svc:4222" $root.Release.Namespace)) }}
 {{- $_ := set $env (printf "KUBEBUS_NATS_%s_FILE" (upper $method)) (print "/etc/kubebus/nats/" $method) }}
 {{- if eq $method "password" }}{{ $_ := set $env "KUBEBUS_NATS_USER" (print $root.Values.cluster "." (index . 1)) }}{{ end }}
 {{- if include "kubebus.caSecret" $root }}{{ $_ := set $env "KUBEBUS_NATS_CA_FILE" "/etc/kubebus/nats/ca.crt" }}{{ end }}
+{{- with $nats.domain }}{{ $_ := set $env "KUBEBUS_NATS_DOMAIN" . }}{{ end }}
 {{- range $name, $value := mergeOverwrite $env (last .) }}
+{{- if kindIs "map" $value }}
+- {name: {{ $name }}, valueFrom: {{ toJson $value.valueFrom }}}
+{{- else }}
 {{- /* Helm reads numbers as floats, which toString would print as 1e+06. */}}
 - {name: {{ $name }}, value: {{ kindIs "string" $value | ternary $value (toJson $value) | quote }}}
+{{- end }}
 {{- end }}
 {{- end }}
 
@@ -117,7 +160,8 @@ Takes (list root secret hosts).
 {{- toJson $data }}
 {{- end }}
 
-{{/* Not empty if pps-reconciler serves webhooks. */}}
-{{- define "kubebus.webhooks" -}}
-{{- if and .Values.webhooks.enabled (dig "pps-reconciler" "enabled" false .Values.workers) }}true{{ end }}
+{{/* The namespace selector's term for namespaces whose objects never wait for a webhook, as JSON. */}}
+{{- define "kubebus.skippedNamespaces" -}}
+{{- $skipped := concat (list "kube-system" .Release.Namespace) .Values.webhooks.skipNamespaces | uniq }}
+{{- dict "key" "kubernetes.io/metadata.name" "operator" "NotIn" "values" $skipped | toJson }}
 {{- end }}

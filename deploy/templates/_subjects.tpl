@@ -1,6 +1,6 @@
-{{/* The NATS permissions of one identity, as JSON. Takes (list cluster name identity). */}}
+{{/* The NATS permissions of one identity, as JSON. Takes (list values name identity). */}}
 {{- define "kubebus.permissions" -}}
-{{- $cluster := index . 0 }}{{ $name := index . 1 }}{{ $identity := index . 2 }}{{ $role := $identity.role }}
+{{- $cluster := (first .).cluster }}{{ $name := index . 1 }}{{ $identity := index . 2 }}{{ $role := $identity.role }}
 {{- $bus := print "kubebus." $cluster "." }}
 {{- $bucket := print "kubebus_" $cluster "_" }}
 {{- $subscribe := list (print $bus "inbox." $name ".>") }}
@@ -54,6 +54,12 @@
 {{- range $streams }}
   {{- $publish = concat $publish (list (print "$JS.API.CONSUMER.CREATE." . ".*") (print "$JS.API.STREAM.INFO." .) (print "$JS.API.STREAM.MSG.GET." .) "$JS.FC.>") }}
 {{- end }}
+{{- /* A leaf node checks the subject with the domain in it, and a server of that domain the one without. */}}
+{{- with $domain := (first .).nats.domain }}
+  {{- range $publish }}
+    {{- if regexMatch "^[$](JS.API|KV)[.]" . }}{{ $publish = append $publish (print "$JS." $domain ".API." (trimPrefix "$JS.API." .)) }}{{ end }}
+  {{- end }}
+{{- end }}
 {{- dict "publish" (uniq $publish | sortAlpha) "subscribe" (sortAlpha $subscribe) | toJson }}
 {{- end }}
 
@@ -78,7 +84,7 @@ KUBEBUS_{{ join "__" . | upper | replace "-" "_" }}
       password: ${{ include "kubebus.passwordVariable" (list $cluster $name) }}
       {{- end }}
       permissions: {
-        {{- range $verb, $subjects := include "kubebus.permissions" (list $cluster $name $identity) | fromJson }}
+        {{- range $verb, $subjects := include "kubebus.permissions" (list $.Values $name $identity) | fromJson }}
         {{ $verb }}: [
           {{- range $subjects }}
           {{ quote . }}

@@ -44,8 +44,7 @@ metadata:
 spec:
   backoffLimit: 3
   template:
-    metadata:
-      labels: {{ include "kubebus.labels" (list . "crds") }}
+    metadata: {{ include "kubebus.podMetadata" (list . "crds" (pick .Values.defaults "podLabels")) }}
     spec:
       restartPolicy: Never
       serviceAccountName: kubebus-crds
@@ -57,5 +56,5 @@ spec:
           imagePullPolicy: {{ .Values.image.pullPolicy }}
           args: [crds, --install]
           resources: {{ toJson .Values.defaults.resources }}
-          securityContext: {{ include "kubebus.containerSecurity" . }}
+          securityContext: {{ include "kubebus.containerSecurity" .Values.defaults }}
 {{- end }}

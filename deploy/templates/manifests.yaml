@@ -6,8 +6,7 @@ metadata:
 spec:
   selector: {matchLabels: {{ include "kubebus.selector" "manifests" }}}
   template:
-    metadata:
-      labels: {{ include "kubebus.labels" (list . "manifests") }}
+    metadata: {{ include "kubebus.podMetadata" (list . "manifests" .Values.manifests) }}
     spec:
       serviceAccountName: kubebus
       automountServiceAccountToken: false
@@ -19,14 +18,14 @@ spec:
           imagePullPolicy: {{ .Values.image.pullPolicy }}
           args: [manifests, publish]
           env:
-            {{- include "kubebus.env" (list . "manifests" (merge (dict "KUBEBUS_DIR" "/manifests") .Values.defaults.env)) | trim | nindent 12 }}
+            {{- include "kubebus.env" (list . "manifests" (merge (dict "KUBEBUS_DIR" "/manifests") (.Values.defaults.env | default dict))) | trim | nindent 12 }}
             - {name: KUBEBUS_NODE, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
           ports:
             - {name: metrics, containerPort: 8080}
           livenessProbe: {httpGet: {path: /healthz, port: metrics}, timeoutSeconds: 5, failureThreshold: 6}
           readinessProbe: {httpGet: {path: /readyz, port: metrics}, timeoutSeconds: 5}
           resources: {{ toJson .Values.manifests.resources }}
-          securityContext: {{ include "kubebus.containerSecurity" . }}
+          securityContext: {{ include "kubebus.containerSecurity" .Values.manifests }}
           volumeMounts:
             - {name: nats, mountPath: /etc/kubebus/nats, readOnly: true}
             - {name: manifests, mountPath: /manifests, readOnly: true}

@@ -3,12 +3,12 @@
 {{- if contains "@" $nats.url }}{{ fail "nats.url must hold no credentials, as it is not kept secret; see nats.auth" }}{{ end }}
 {{- if and $nats.url $nats.tls.enabled (not $nats.tls.caSecret) }}
 {{- range splitList "," $nats.url }}
-{{- if not (hasPrefix "tls://" (trim .)) }}{{ fail "nats.url must begin with tls://, unless nats.tls.enabled is false" }}{{ end }}
+{{- if not (regexMatch "^(tls|wss)://" (trim .)) }}{{ fail "nats.url must begin with tls:// or wss://, unless nats.tls.enabled is false" }}{{ end }}
 {{- end }}
 {{- end }}
 {{- $permissions := dict }}
 {{- range $name, $identity := $identities }}
-{{- $_ := set $permissions $name (include "kubebus.permissions" (list $.Values.cluster $name $identity) | fromJson) }}
+{{- $_ := set $permissions $name (include "kubebus.permissions" (list $.Values $name $identity) | fromJson) }}
 {{- end }}
 apiVersion: v1
 kind: ConfigMap

@@ -1,6 +1,7 @@
 {{- $nats := .Values.nats }}
 {{- if not $nats.url }}
 {{- if not $nats.tls.enabled }}{{ fail "the chart's NATS always uses TLS; nats.tls.enabled is for nats.url" }}{{ end }}
+{{- if $nats.domain }}{{ fail "nats.domain needs a NATS of your own; set nats.url" }}{{ end }}
 {{- if eq $nats.auth.method "creds" }}{{ fail "nats.auth.method creds needs a NATS of your own; set nats.url" }}{{ end }}
 {{- if ne (empty $nats.tls.serverSecret) (empty $nats.tls.caSecret) }}{{ fail "set both nats.tls.serverSecret and nats.tls.caSecret, or neither" }}{{ end }}
 {{- $namespace := .Release.Namespace }}
@@ -65,10 +66,8 @@ spec:
   podManagementPolicy: Parallel
   selector: {matchLabels: {{ include "kubebus.selector" "nats" }}}
   template:
-    metadata:
-      labels: {{ include "kubebus.labels" (list . "nats") }}
-      annotations:
-        kubebus.io/configuration: {{ print $config (include "kubebus.account" .) | sha256sum | quote }}
+    {{- $restart := dict "podAnnotations" (dict "kubebus.io/configuration" (print $config (include "kubebus.account" .) | sha256sum)) }}
+    metadata: {{ include "kubebus.podMetadata" (list . "nats" (merge $restart (pick $nats "podLabels" "podAnnotations"))) }}
     spec:
       serviceAccountName: kubebus
       automountServiceAccountToken: false
@@ -98,7 +97,7 @@ spec:
           readinessProbe: {httpGet: {path: "/healthz?js-meta-only=true", port: monitor}, timeoutSeconds: 5}
           livenessProbe: {httpGet: {path: "/healthz?js-enabled-only=true", port: monitor}, timeoutSeconds: 5, failureThreshold: 6}
           resources: {{ toJson $nats.resources }}
-          securityContext: {{ include "kubebus.containerSecurity" . }}
+          securityContext: {{ include "kubebus.containerSecurity" $nats }}
           volumeMounts:
             - {name: config, mountPath: /etc/nats/config, readOnly: true}
             - {name: tls, mountPath: /etc/nats/tls, readOnly: true}

@@ -1,10 +1,15 @@
 {{- if .Values.networkPolicy.enabled }}
 {{- $policy := .Values.networkPolicy }}
 {{- $nats := printf "{podSelector: {matchLabels: %s}}" (include "kubebus.selector" "nats") }}
-{{- $dns := "{ports: [{port: 53, protocol: UDP}, {port: 53, protocol: TCP}]}" }}
+{{- $dns := list }}
+{{- range $policy.dnsPorts | default (list 53 (empty (include "kubebus.openShift" .) | ternary 53 5353) | uniq) }}
+  {{- $dns = concat $dns (list (dict "port" . "protocol" "UDP") (dict "port" . "protocol" "TCP")) }}
+{{- end }}
+{{- $dns = dict "ports" $dns | toJson }}
 {{- range $name, $identity := include "kubebus.identities" . | fromJson }}
 {{- if or $identity.deployment (and (eq $name "manifests") $.Values.manifests.enabled) }}
-{{- $webhook := and (eq $name "pps-reconciler") (include "kubebus.webhooks" $) }}
+{{- $webhooks := $identity.webhooks }}
+{{- $ingress := dig "deployment" "ingress" list $identity }}
 ---
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
@@ -13,14 +18,17 @@ metadata:
 spec:
   podSelector: {matchLabels: {{ include "kubebus.selector" $name }}}
   policyTypes: [Ingress, Egress]
-  {{- if or $policy.metricsFrom $webhook }}
+  {{- if or $policy.metricsFrom $webhooks $ingress }}
   ingress:
     {{- with $policy.metricsFrom }}
     - {from: {{ toJson . }}, ports: [{port: 8080}]}
     {{- end }}
-    {{- if $webhook }}
-    # No selector can name the API server.
-    - {ports: [{port: 9443}]}
+    {{- with $webhooks }}
+    # No selector can name the API server. The name covers the pods that an upgrade of the port has yet to replace.
+    - {ports: [{port: {{ .port }}}, {port: webhook}]}
+    {{- end }}
+    {{- range $ingress }}
+    - {{ toJson . }}
     {{- end }}
   {{- end }}
   egress:

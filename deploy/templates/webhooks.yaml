@@ -1,100 +1,72 @@
-{{- if include "kubebus.webhooks" . }}
 {{- $namespace := .Release.Namespace }}
-{{- $host := printf "kubebus-pps-reconciler.%s.svc" $namespace }}
-{{- $metadata := dict "name" (printf "pps-reconciler.%s.kubebus.io" $namespace) "labels" (include "kubebus.labels" (list . "pps-reconciler") | fromJson) }}
-{{- $ca := "" }}
+{{- $settings := .Values.webhooks }}
+{{- range $name, $identity := include "kubebus.identities" . | fromJson }}
+{{- with $webhooks := $identity.webhooks }}
+{{- $service := print "kubebus-" $name }}
+{{- $host := printf "%s.%s.svc" $service $namespace }}
+{{- $secret := print .certificate "-tls" }}
+{{- $metadata := dict "name" (printf "%s.%s.kubebus.io" $name $namespace) "labels" (include "kubebus.labels" (list $ $name) | fromJson) }}
+{{- $trust := dict }}
+---
 apiVersion: v1
 kind: Service
 metadata:
-  {{ include "kubebus.metadata" (list . "pps-reconciler" "kubebus-pps-reconciler") }}
+  {{ include "kubebus.metadata" (list $ $name $service) }}
 spec:
-  selector: {{ include "kubebus.selector" "pps-reconciler" }}
+  selector: {{ include "kubebus.selector" $name }}
   ports:
     - {name: webhook, port: 443, targetPort: webhook}
 ---
-{{- if .Values.webhooks.certManager.enabled }}
-{{- $_ := set $metadata "annotations" (dict "cert-manager.io/inject-ca-from" (print $namespace "/kubebus-webhook")) }}
+{{- if $settings.certManager.enabled }}
+{{- $_ := set $metadata "annotations" (dict "cert-manager.io/inject-ca-from" (print $namespace "/" .certificate)) }}
 apiVersion: cert-manager.io/v1
 kind: Certificate
 metadata:
-  {{ include "kubebus.metadata" (list . "pps-reconciler" "kubebus-webhook") }}
+  {{ include "kubebus.metadata" (list $ $name .certificate) }}
 spec:
-  secretName: kubebus-webhook-tls
+  secretName: {{ $secret }}
   dnsNames: [{{ $host }}]
   privateKey: {algorithm: ECDSA}
-  {{- with .Values.webhooks.certManager.issuerRef }}
+  {{- with $settings.certManager.issuerRef }}
   issuerRef: {{ toJson . }}
   {{- else }}
-  issuerRef: {kind: Issuer, name: kubebus-webhook}
+  issuerRef: {kind: Issuer, name: {{ .certificate }}}
 ---
 apiVersion: cert-manager.io/v1
 kind: Issuer
 metadata:
-  {{ include "kubebus.metadata" (list . "pps-reconciler" "kubebus-webhook") }}
+  {{ include "kubebus.metadata" (list $ $name .certificate) }}
 spec:
   selfSigned: {}
   {{- end }}
 {{- else }}
-{{- $data := include "kubebus.certificate" (list . "kubebus-webhook-tls" (list $host)) | fromJson }}
-{{- $ca = get $data "ca.crt" }}
+{{- $data := include "kubebus.certificate" (list $ $secret (list $host)) | fromJson }}
+{{- with get $data "ca.crt" }}{{ $trust = dict "caBundle" . }}{{ end }}
 apiVersion: v1
 kind: Secret
 metadata:
-  {{ include "kubebus.metadata" (list . "pps-reconciler" "kubebus-webhook-tls") }}
+  {{ include "kubebus.metadata" (list $ $name $secret) }}
 type: kubernetes.io/tls
 data: {{ toJson $data }}
 {{- end }}
+{{- range $kind, $hooks := dict "Mutating" .mutatingWebhooks "Validating" .validatingWebhooks }}
+{{- if $hooks }}
 ---
 apiVersion: admissionregistration.k8s.io/v1
-kind: MutatingWebhookConfiguration
+kind: {{ $kind }}WebhookConfiguration
 metadata: {{- toYaml $metadata | nindent 2 }}
 webhooks:
-  - name: pods.pps.kubebus.io
-    admissionReviewVersions: [v1]
-    sideEffects: None
-    failurePolicy: Fail
-    timeoutSeconds: 10
-    clientConfig:
-      service: {namespace: {{ quote $namespace }}, name: kubebus-pps-reconciler, path: /mutate-pod}
-      {{- with $ca }}
-      caBundle: {{ . }}
-      {{- end }}
-    rules:
-      - {operations: [CREATE], apiGroups: [""], apiVersions: [v1], resources: [pods]}
-    namespaceSelector:
-      matchExpressions:
-        # The webhook needs these pods, so they must not need the webhook.
-        - key: kubernetes.io/metadata.name
-          operator: NotIn
-          values: {{ concat (list "kube-system" $namespace) .Values.webhooks.skipNamespaces | uniq | toJson }}
-        - {key: control-plane, operator: DoesNotExist}
-    matchConditions:
-      - name: stable-name
-        expression: has(object.metadata.name) && object.metadata.name != ''
-      - name: supportable-owner
-        expression: >-
-          has(object.metadata.ownerReferences) && object.metadata.ownerReferences.exists(owner,
-            has(owner.controller) && owner.controller && owner.apiVersion.contains('/') &&
-            !owner.apiVersion.startsWith('batch/') &&
-            (!owner.apiVersion.startsWith('apps/') || owner.kind == 'StatefulSet'))
----
-apiVersion: admissionregistration.k8s.io/v1
-kind: ValidatingWebhookConfiguration
-metadata: {{- toYaml $metadata | nindent 2 }}
-webhooks:
-  - name: persistentpodstates.pps.kubebus.io
-    admissionReviewVersions: [v1]
-    sideEffects: None
-    failurePolicy: Fail
-    timeoutSeconds: 10
-    clientConfig:
-      service: {namespace: {{ quote $namespace }}, name: kubebus-pps-reconciler, path: /validate-persistentpodstate}
-      {{- with $ca }}
-      caBundle: {{ . }}
-      {{- end }}
-    rules:
-      - operations: [CREATE, UPDATE]
-        apiGroups: [apps.kruise.io]
-        apiVersions: [v1alpha1, v1beta1]
-        resources: [persistentpodstates]
+  {{- range $hooks }}
+  {{- $defaults := dict "admissionReviewVersions" (list "v1") "sideEffects" "None" "timeoutSeconds" 10 "failurePolicy" ($settings.failurePolicy | default "Fail") }}
+  {{- $client := merge (dict "service" (dict "namespace" $namespace "name" $service "path" .path)) $trust }}
+  {{- $hook := merge (dict "clientConfig" $client) (omit . "path") $defaults }}
+  {{- if not $webhooks.builtIn }}
+    {{- $terms := append (dig "namespaceSelector" "matchExpressions" list $hook) (include "kubebus.skippedNamespaces" $ | fromJson) }}
+    {{- $hook = mergeOverwrite $hook (dict "namespaceSelector" (dict "matchExpressions" $terms)) }}
+  {{- end }}
+  - {{ toYaml $hook | indent 4 | trim }}
+  {{- end }}
+{{- end }}
+{{- end }}
+{{- end }}
 {{- end }}

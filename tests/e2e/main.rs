@@ -3,6 +3,7 @@
 #![allow(clippy::expect_used, clippy::panic, clippy::unwrap_used, reason = "a panic is how a test fails")]
 
 mod cluster_aggregator;
+mod connecting;
 mod crds;
 mod data;
 mod deploy;
@@ -40,6 +41,7 @@ fn main() -> ExitCode {
     pps::register(&mut suite);
     lease_renewer::register(&mut suite);
     deploy::register(&mut suite);
+    connecting::register(&mut suite);
     cluster_aggregator::register(&mut suite);
     extend::register(&mut suite);
     foundation::register(&mut suite);

@@ -24,7 +24,7 @@ use tokio::{
 
 use crate::published::{
     Files, IDENTITY, Problem, REFRESH, Scope,
-    directory::{Directory, Occasion},
+    directory::{Directory, MOVED, Occasion},
     store::Store,
 };
 
@@ -121,7 +121,10 @@ async fn keep_written(
                 continue;
             }
             backoff.reset();
-            published.pass();
+            match &*reading {
+                Err(cause) if cause == MOVED => published.stuck(cause),
+                _ => published.pass(),
+            }
         }
         _ = timeout(refresh, latest.changed()).await;
         refresh = (refresh * 2).min(REFRESH);

@@ -104,7 +104,7 @@ impl Renewer {
         };
         let disregarded = matches(&self.options.disregard_status_with_label_selector, &node.metadata.labels)
             || matches(&self.options.disregard_status_with_annotation_selector, &node.metadata.annotations);
-        status::repair(node, cx.now()).filter(|_| !disregarded)
+        status::repair(node, !disregarded, cx.now())
     }
 
     /// Sends a write that is not a Lease's, if there is room. Whatever becomes of it, the key runs again at

@@ -1,7 +1,7 @@
 //! The status that makes a simulated node Ready and schedulable.
 
 use jiff::Timestamp;
-use kubebus_runtime::{Intent, Metadata, NodeSelection, Object};
+use kubebus_runtime::{Intent, Metadata, NodeSelection, Object, protocol::names::SIMULATED_LABEL};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
@@ -74,10 +74,23 @@ impl Resources {
     }
 }
 
-/// The write that a node needs, if any. It holds only what must change, so a condition's
-/// `lastTransitionTime` moves only with its status. A pressure that someone set to True is left so.
-pub(crate) fn repair(node: &Object<Node>, now: Timestamp) -> Option<Intent> {
-    let status = &node.status;
+/// The write that a node needs, if any. The label goes with the status, so the node is never Ready without it.
+pub(crate) fn repair(node: &Object<Node>, status_is_ours: bool, now: Timestamp) -> Option<Intent> {
+    let status = status_patch(&node.status, now).filter(|_| status_is_ours);
+    let reason = match status {
+        Some(_) => "a simulated node is Ready while its Lease is held",
+        None => "the label keeps pods that must really run off a simulated node",
+    };
+    let mut patch = Map::from_iter(status.map(|status| ("status".into(), status)));
+    if !node.metadata.labels.contains_key(SIMULATED_LABEL) {
+        patch.insert("metadata".into(), json!({"labels": {SIMULATED_LABEL: "true"}}));
+    }
+    (!patch.is_empty()).then(|| node.patch_status(patch.into()).strategic().because(reason))
+}
+
+/// Holds only what must change, so a condition's `lastTransitionTime` moves only with its status. A pressure
+/// that someone set to True is left so.
+fn status_patch(status: &Status, now: Timestamp) -> Option<Value> {
     let now = format!("{now:.0}");
     let conditions = CONDITIONS.into_iter().filter_map(|(kind, healthy, reason)| {
         let current = status.conditions.iter().find(|condition| condition.r#type == kind).map(|condition| &*condition.status);
@@ -107,8 +120,7 @@ pub(crate) fn repair(node: &Object<Node>, now: Timestamp) -> Option<Intent> {
         return None;
     }
     patch.insert("phase".into(), "Running".into());
-    let write = node.patch_status(json!({"status": patch})).strategic();
-    Some(write.because("a simulated node is Ready while its Lease is held"))
+    Some(patch.into())
 }
 
 #[cfg(test)]
@@ -117,7 +129,16 @@ mod tests {
 
     fn repaired(status: Value) -> Value {
         let node = Object::from_json(&json!({"status": status})).unwrap();
-        repair(&node, Timestamp::UNIX_EPOCH).map_or(Value::Null, |intent| intent.body["status"].clone())
+        repair(&node, true, Timestamp::UNIX_EPOCH).map_or(Value::Null, |intent| intent.body["status"].clone())
+    }
+
+    #[test]
+    fn a_node_is_labelled_once_even_if_its_status_is_left_alone() {
+        let patch =
+            |node| repair(&Object::from_json(&node).unwrap(), false, Timestamp::UNIX_EPOCH).map(|it| it.body);
+        let labelled = json!({"metadata": {"labels": {"kubebus.io/simulated": "true"}}});
+        assert_eq!(patch(json!({})), Some(labelled.clone()));
+        assert_eq!(patch(labelled), None);
     }
 
     #[test]

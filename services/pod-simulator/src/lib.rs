@@ -54,7 +54,7 @@ fn reconcile(
 
     // Feeds are not ordered with one another: this pod may be unready because of a lapse that the node's
     // feed has yet to show, or be terminating on a node that has become a real one.
-    if matches!(step, Step::Restore | Step::Remove | Step::FinishRemoval)
+    if matches!(step, Step::Restore | Step::Refuse | Step::Remove | Step::FinishRemoval)
         && !cx.fresh(node.target())?.is_some_and(|node| is_alive(&node))
     {
         return Ok(Plan::none().again_in(std::time::Duration::from_secs(5)));
@@ -68,6 +68,10 @@ fn reconcile(
         }
         Step::Restore => pod.patch_status(pod.restored(now)).strategic().because("unready on a Ready node"),
         Step::Complete => pod.patch_status(pod.completed(now)).strategic().because("a Job's pod has run"),
+        Step::Refuse => match pod.withdrawn(now) {
+            Some(patch) => pod.patch_status(patch).strategic().because("kubebus cannot run on a simulated node"),
+            None => pod.warning("NotSimulated", "this pod of kubebus is on a simulated node, where it cannot run; taint the node, and delete the pod"),
+        },
         Step::Remove | Step::FinishRemoval => {
             pod.delete().grace_seconds(0).because("terminating on a simulated node")
         }

@@ -19,10 +19,18 @@ pub(crate) struct Pod {
 #[derive(Default, Deserialize, PartialEq)]
 #[serde(default, rename_all = "camelCase")]
 struct Metadata {
+    labels: Labels,
     owner_references: Vec<Owner>,
     /// Set once the pod is terminating.
     deletion_grace_period_seconds: Option<i64>,
     finalizers: Vec<String>,
+}
+
+#[derive(Default, Deserialize, PartialEq)]
+#[serde(default)]
+struct Labels {
+    #[serde(rename = "app.kubernetes.io/name")]
+    application: String,
 }
 
 #[derive(Default, Deserialize, PartialEq)]
@@ -78,6 +86,8 @@ pub(crate) enum Step {
     Remove,
     /// The API server marks a pod and then removes it, and a call that is cut off stops in between.
     FinishRemoval,
+    /// The pod is one of kubebus's own. To call it Ready would make its Deployment stop a replica that really runs.
+    Refuse,
 }
 
 impl Pod {
@@ -90,6 +100,9 @@ impl Pod {
             (Some(0), _) if !self.metadata.finalizers.is_empty() => None,
             (Some(0), _) => Some(Step::FinishRemoval),
             (Some(_), _) => Some(Step::Remove),
+            (None, "Pending" | "Running") if self.metadata.labels.application == "kubebus" => {
+                Some(Step::Refuse)
+            }
             (None, "Pending") => Some(Step::Start),
             (None, "Running") if self.metadata.owner_references.iter().any(of_job) => Some(Step::Complete),
             (None, "Running") if HEALTHY.iter().any(|name| self.status.condition(name) != Some("True")) => {
@@ -110,6 +123,13 @@ impl Pod {
 
     pub fn restored(&self, now: Timestamp) -> Value {
         json!({"status": {"conditions": self.turn(HEALTHY, "True", now)}})
+    }
+
+    /// The patch that makes the pod unready, if it is Ready.
+    pub fn withdrawn(&self, now: Timestamp) -> Option<Value> {
+        let patch =
+            || json!({"status": {"conditions": self.turn(["ContainersReady", "Ready"], "False", now)}});
+        (self.status.condition("Ready") == Some("True")).then(patch)
     }
 
     pub fn completed(&self, now: Timestamp) -> Value {
@@ -156,7 +176,16 @@ mod tests {
     #[test]
     fn each_state_has_one_next_step_and_a_settled_pod_has_none() {
         let owner = |api_version| json!({"ownerReferences": [{"apiVersion": api_version, "kind": "Job"}]});
+        let ours = json!({"app.kubernetes.io/name": "kubebus"});
         for (metadata, phase, ready, step) in [
+            (json!({"labels": ours}), "Pending", "False", Some(Step::Refuse)),
+            (json!({"labels": ours}), "Running", "False", Some(Step::Refuse)),
+            (
+                json!({"labels": ours, "deletionGracePeriodSeconds": 30}),
+                "Pending",
+                "False",
+                Some(Step::Remove),
+            ),
             (json!({}), "Pending", "False", Some(Step::Start)),
             (json!({}), "Running", "True", None),
             (json!({}), "Running", "False", Some(Step::Restore)),
@@ -170,6 +199,13 @@ mod tests {
         ] {
             assert_eq!(pod(metadata.clone(), phase, ready).next_step(), step, "{metadata} {phase} {ready}");
         }
+    }
+
+    #[test]
+    fn readiness_is_withdrawn_once() {
+        let withdrawn = |ready| pod(json!({}), "Running", ready).withdrawn(Timestamp::UNIX_EPOCH);
+        assert_eq!(withdrawn("True").unwrap()["status"]["conditions"][1]["status"], "False");
+        assert_eq!(withdrawn("False"), None);
     }
 
     #[test]

@@ -109,7 +109,8 @@ async fn endpoint(options: &Options) -> Result<Option<(TcpListener, Certificate)
     };
     let certificate = Certificate::load(cert, key).await?;
     let address = options.webhook_addr;
-    let listener = TcpListener::bind(address).await.map_err(|error| Cause::Listen(address, error))?;
+    let listener =
+        kubebus_runtime::telemetry::listen(address).await.map_err(|error| Cause::Listen(address, error))?;
     tracing::info!(%address, "serving the admission webhooks");
     Ok(Some((listener, certificate)))
 }

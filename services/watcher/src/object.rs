@@ -2,9 +2,31 @@
 
 use kubebus_bus::feed::Change;
 use kubebus_kube::{Failure, strip_managed_fields};
-use kubebus_protocol::{Op, Outline, codec};
+use kubebus_protocol::{Feed, Op, Outline, codec};
 use serde::Deserialize;
 use serde_json::{Map, Value, value::RawValue};
+
+/// Annotations in which well-known tools keep a copy of the whole object, or of a Secret's value.
+const COPIES: [&str; 7] = [
+    "kubectl.kubernetes.io/last-applied-configuration",
+    "banzaicloud.com/last-applied",
+    "kapp.k14s.io/original",
+    "kapp.k14s.io/original-diff",
+    "kopf.zalando.org/last-handled-configuration",
+    "objectset.rio.cattle.io/applied",
+    "openshift.io/token-secret.value",
+];
+
+/// A reader of Secrets' metadata must not get their values.
+fn strip_copies(feed: &Feed, metadata: Option<&mut Value>) {
+    if feed.metadata_only
+        && feed.kind_name() == "Secret"
+        && let Some(Value::Object(annotations)) =
+            metadata.and_then(|metadata| metadata.get_mut("annotations"))
+    {
+        annotations.retain(|name, _| !COPIES.contains(&name.as_str()));
+    }
+}
 
 /// The metadata that identifies a version of an object.
 #[derive(Default, Deserialize)]
@@ -27,12 +49,14 @@ impl ObjectVersion {
 
     /// The change that publishes `object`. It stays untyped, as a struct would drop fields that it does
     /// not know. It gains the kind that list items lack, and loses `managedFields`.
-    pub fn change(self, mut op: Op, object: &RawValue, api_version: &str, kind: &str) -> Change {
+    pub fn change(self, mut op: Op, object: &RawValue, api_version: &str, feed: &Feed) -> Change {
+        let kind = feed.kind.as_str();
         let body = match serde_json::from_str::<Map<String, Value>>(object.get()) {
             Ok(mut fields) => {
                 fields.insert("apiVersion".into(), api_version.into());
                 fields.insert("kind".into(), kind.into());
                 strip_managed_fields(fields.get_mut("metadata"));
+                strip_copies(feed, fields.get_mut("metadata"));
                 codec::encode(&fields).ok()
             }
             Err(error) => {
@@ -71,7 +95,8 @@ mod tests {
 
     fn put(json: String) -> (Op, Value) {
         let object = RawValue::from_string(json).unwrap();
-        let change = ObjectVersion::of(&object).unwrap().change(Op::Put, &object, "g/v1", "Thing");
+        let change =
+            ObjectVersion::of(&object).unwrap().change(Op::Put, &object, "g/v1", &Feed::new("g/v1", "Thing"));
         (change.op, codec::decode(&change.body).unwrap())
     }
 

@@ -104,6 +104,9 @@ impl Room {
         if let Error::Refused(refusal) = error {
             return Some(refusal.message.clone());
         }
+        if error.is_stream_full() {
+            return Some(does_not_fit("raise the watcher's --nats-stream-mib").to_string());
+        }
         self.bus.last_overflow().filter(|at| at.elapsed() < NOTICE_TIME)?;
         let is_gone = matches!(
             self.bus.stream_state(&self.bus.subjects().feed_stream(feed)).await,

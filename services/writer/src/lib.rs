@@ -51,6 +51,9 @@ pub async fn run_with(
 ) -> Result<(), Error> {
     let started = host.health.check("writer");
     let api = Api::new(&kubernetes).await?;
+    if options.impersonate && api.impersonates() {
+        return Err(Error::ImpersonatesTwice);
+    }
     let Some(bus) = host.connect("writer", Role::Core).await? else { return Ok(()) };
     let established = host.shutdown.run_until_cancelled(Identity::establish(&api, &bus, &host.health)).await;
     let Some(identity) = established.transpose()? else { return Ok(()) };

@@ -132,9 +132,20 @@ impl Bucket {
         if let Some(expiry) = self.expiry {
             headers.insert(NATS_MESSAGE_TTL, format!("{}s", expiry.as_secs().max(1)));
         }
-        self.bus
-            .store(format!("{}{key}", self.prefix), headers, codec::encode(value)?.into(), self.timeout)
-            .await
+        let (subject, payload) = (format!("{}{key}", self.prefix), codec::encode(value)?.into());
+        // NATS passes no `$KV` subject from one domain to another.
+        let Some(routed) = self.bus.in_domain(&subject) else {
+            return self.bus.store(subject, headers, payload, self.timeout).await;
+        };
+        // In another domain, a write to a bucket that does not exist is never answered. So a slow write asks.
+        let is_absent = async {
+            tokio::time::sleep(self.timeout / 4).await;
+            matches!(self.bus.stream_state(&self.stream).await, Err(Error::NoStream))
+        };
+        tokio::select! {
+            stored = self.bus.store(routed, headers, payload, self.timeout) => stored,
+            true = is_absent => Err(Error::NoStream),
+        }
     }
 
     /// Reads a key. The answer may be stale; a compare-and-set on its revision succeeds only if it is not.

@@ -9,8 +9,8 @@ use std::{
 };
 
 use async_nats::{
-    Client, ConnectErrorKind, Event, HeaderMap, Message, ReconnectToServer, RequestErrorKind, Server,
-    ServerAddr,
+    Client, ClientError, ConnectErrorKind, Event, HeaderMap, Message, ReconnectToServer, RequestErrorKind,
+    Server, ServerAddr,
 };
 use bytes::Bytes;
 use kubebus_protocol::{
@@ -22,7 +22,7 @@ use kubebus_telemetry::{Check, Health};
 use serde::{Serialize, de::DeserializeOwned};
 use tokio::{sync::watch, time::Instant};
 
-use crate::{Backoff, Error, Options};
+use crate::{Backoff, Error, Options, login};
 
 /// What a connection may set up for itself.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -72,6 +72,13 @@ fn addresses(servers: &[ServerAddr]) -> String {
     Vec::from_iter(servers.iter().map(|server| format!("{}:{}", server.host(), server.port()))).join(",")
 }
 
+/// Whether a failure to connect is for the credentials or for TLS. The client reports only its text.
+fn is_about_login(failure: &str) -> bool {
+    let kinds =
+        [ConnectErrorKind::Authentication, ConnectErrorKind::AuthorizationViolation, ConnectErrorKind::Tls];
+    kinds.iter().any(|kind| failure.starts_with(&kind.to_string()))
+}
+
 impl Bus {
     /// Connects, trying until NATS is reachable. Fails only for what waiting cannot mend.
     pub async fn connect(
@@ -116,9 +123,22 @@ impl Bus {
         let servers = options.servers()?;
         let (count_break, breaks) = watch::channel(0);
         let reporter = check.clone();
+        let is_refused = AtomicBool::new(false);
         let on_event = move |event| {
             match event {
-                Event::Connected => reporter.pass(),
+                Event::Connected => {
+                    is_refused.store(false, Ordering::Relaxed);
+                    reporter.pass();
+                }
+                Event::ClientError(ClientError::Other(why)) if is_about_login(&why) => {
+                    let problem =
+                        format!("cannot connect again ({why}); check the files that the --nats-* flags name");
+                    reporter.fail(&problem);
+                    // The check has logged the lost connection, and logs nothing more.
+                    if !is_refused.swap(true, Ordering::Relaxed) {
+                        tracing::warn!("NATS: {problem}");
+                    }
+                }
                 Event::Disconnected => {
                     reporter.fail("the connection was lost; reconnecting");
                     count_break.send_modify(|count| *count += 1);
@@ -135,8 +155,7 @@ impl Bus {
             let chosen = fastrand::choice(servers).filter(|_| moving.swap(false, Ordering::AcqRel));
             std::future::ready(chosen.map(|server| ReconnectToServer { addr: server.addr, delay: None }))
         };
-        let connecting = options
-            .credentials(&servers)?
+        let connecting = login::connect_options(options, &servers)?
             .name(format!("kubebus {identity}"))
             .custom_inbox_prefix(subjects.inbox(&identity))
             // Three unanswered pings end a connection that died silently.
@@ -153,6 +172,9 @@ impl Bus {
         let client = connecting.await.map_err(|source| match source.kind() {
             ConnectErrorKind::Authentication | ConnectErrorKind::AuthorizationViolation => {
                 Error::Unauthorized { servers: addresses(&servers), source }
+            }
+            ConnectErrorKind::Configuration => {
+                Error::Config(format!("the --nats-* flags do not fit the URL: {source}"))
             }
             _ => Error::Unreachable { servers: addresses(&servers), source },
         })?;
@@ -177,6 +199,15 @@ impl Bus {
         let info = self.client().server_info();
         if !is_new_enough(&info.version) {
             return Err(Error::OldServer(info.version));
+        }
+        if let Some(domain) =
+            self.options().nats_domain.as_ref().filter(|ours| info.domain.as_ref() != Some(*ours))
+        {
+            // Waiting may mend this: the leaf node may not have reached its hub yet.
+            return self.api::<serde_json::Value>("INFO", Bytes::new()).await.map(drop).map_err(|error| {
+                let why = format!("cannot use the JetStream domain {domain} ({error}); check --nats-domain, and the leaf node's link to it");
+                Refusal::new(Code::Unavailable, why).into()
+            });
         }
         // A server without JetStream may still route to one that has it.
         if !info.jetstream && self.api::<serde_json::Value>("INFO", Bytes::new()).await.is_err() {
@@ -214,11 +245,8 @@ impl Bus {
         self.0.role
     }
 
-    pub(crate) fn replicas(&self) -> u8 {
-        self.0
-            .options
-            .nats_replicas
-            .unwrap_or_else(|| if self.client().server_info().cluster.is_some() { 3 } else { 1 })
+    pub(crate) fn options(&self) -> &Options {
+        &self.0.options
     }
 
     pub(crate) fn duty(&self) -> &watch::Sender<bool> {

@@ -1,6 +1,6 @@
 //! What can go wrong on the bus.
 
-use async_nats::{ConnectError, jetstream::ErrorCode};
+use async_nats::{ConnectError, ConnectErrorKind, jetstream::ErrorCode};
 use kubebus_protocol::{Refusal, codec, names::InvalidName};
 
 /// A failed use of the bus. Trying again may mend any but the first four variants.
@@ -16,7 +16,9 @@ pub enum Error {
     )]
     OldServer(String),
     /// The server has no JetStream.
-    #[error("NATS has no JetStream: start nats-server with --jetstream, and enable it for this account")]
+    #[error(
+        "NATS has no JetStream: start nats-server with --jetstream, and enable it for this account; on a leaf node, give --nats-domain"
+    )]
     NoJetStream,
     /// A message exceeds the server's `max_payload`.
     #[error("the message exceeds NATS's max_payload of {0} bytes")]
@@ -54,7 +56,7 @@ pub enum Error {
     #[error(transparent)]
     Codec(#[from] codec::Error),
     /// No server can be connected to.
-    #[error("cannot reach {servers} ({source}); check NATS_URL")]
+    #[error("cannot reach {servers} ({source}); check NATS_URL{}", if_silent(.source))]
     Unreachable {
         /// The servers that were tried.
         servers: String,
@@ -78,10 +80,23 @@ pub enum Error {
     Client(String),
 }
 
+/// A server that waits for TLS sends nothing, so to connect times out.
+fn if_silent(failure: &ConnectError) -> &'static str {
+    match failure.kind() {
+        ConnectErrorKind::TimedOut => ", and give --nats-tls-first if the server has handshake_first",
+        _ => "",
+    }
+}
+
 impl Error {
     /// Any other failure of the NATS client.
     pub fn nats(error: impl Into<async_nats::Error>) -> Self {
         Self::Nats(error.into())
+    }
+
+    /// Whether NATS stored nothing because the stream has reached its own size limit.
+    pub fn is_stream_full(&self) -> bool {
+        matches!(self, Self::JetStream { code, description } if *code == ErrorCode::STREAM_STORE_FAILED.0 && description.contains("maximum bytes"))
     }
 
     /// Whether NATS stored nothing because the account or the server has no space left.

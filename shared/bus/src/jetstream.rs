@@ -85,10 +85,22 @@ fn parse<T: DeserializeOwned>(payload: &[u8]) -> Result<T, Error> {
 }
 
 impl Bus {
-    /// Calls `$JS.API.<call>`.
+    /// Calls `$JS.API.<call>`, in `--nats-domain` if that is given.
     pub async fn api<T: DeserializeOwned>(&self, call: &str, body: impl Into<Bytes>) -> Result<T, Error> {
-        let answer = self.exchange(format!("$JS.API.{call}"), HeaderMap::new(), body.into(), TIMEOUT).await?;
-        parse(&answer.payload)
+        let subject = self.in_domain(call).unwrap_or_else(|| format!("$JS.API.{call}"));
+        parse(&self.exchange(subject, HeaderMap::new(), body.into(), TIMEOUT).await?.payload)
+    }
+
+    /// The subject that reaches `--nats-domain`, if that is given.
+    pub(crate) fn in_domain(&self, call: &str) -> Option<String> {
+        self.options().nats_domain.as_ref().map(|domain| format!("$JS.{domain}.API.{call}"))
+    }
+
+    /// A guess that [`Self::ensure_stream`] corrects: a leaf node names a cluster even if it stands alone.
+    fn replicas(&self) -> u8 {
+        let may_be_clustered =
+            || self.options().nats_domain.is_some() || self.client().server_info().cluster.is_some();
+        self.options().nats_replicas.unwrap_or_else(|| if may_be_clustered() { 3 } else { 1 })
     }
 
     /// What every stream of kubebus is configured with: it is in files, and nobody can delete from it.
@@ -115,13 +127,36 @@ impl Bus {
         if let (Some(config), Value::Object(settings)) = (config.as_object_mut(), settings) {
             config.extend(settings);
         }
-        match self.api::<IgnoredAny>(&format!("STREAM.CREATE.{name}"), config.to_string()).await {
+        let created = loop {
+            let created = self.api::<IgnoredAny>(&format!("STREAM.CREATE.{name}"), config.to_string()).await;
+            let asked = config.clone();
+            match &created {
+                Err(Error::JetStream { code, .. }) => self.amend(&mut config, ErrorCode(*code)),
+                _ => break created,
+            }
+            if config == asked {
+                break created;
+            }
+        };
+        match created {
             Err(Error::JetStream { code, .. }) if code == ErrorCode::STREAM_NAME_EXIST.0 => Ok(()),
             // NATS checks for space before it looks whether the stream exists.
             Err(full @ Error::JetStream { code, .. }) if code == ErrorCode::STORAGE_RESOURCES_EXCEEDED.0 => {
                 self.stream_state(name).await.map(drop).or(Err(full))
             }
             created => created.map(drop),
+        }
+    }
+
+    /// Changes a stream's settings to what the server will take, if its refusal is one that allows that.
+    fn amend(&self, config: &mut Value, refusal: ErrorCode) {
+        if refusal == ErrorCode::STREAM_REPLICAS_NOT_SUPPORTED && self.options().nats_replicas.is_none() {
+            config["num_replicas"] = 1.into();
+        }
+        if refusal == ErrorCode::STREAM_MAX_BYTES_REQUIRED {
+            config["max_bytes"] = (u64::from(self.options().nats_stream_mib) << 20).into();
+            // A full stream must refuse. By default it would drop its oldest objects, and tell nobody.
+            config["discard"] = "new".into();
         }
     }
 

@@ -19,6 +19,7 @@ pub mod feed;
 mod host;
 mod idle;
 mod jetstream;
+mod login;
 mod member;
 mod mirror;
 mod options;

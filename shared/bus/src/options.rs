@@ -2,13 +2,12 @@
 
 use std::{
     ops::{Bound::Included, RangeBounds},
-    path::{Path, PathBuf},
+    path::PathBuf,
     time::Duration,
 };
 
-use async_nats::{ConnectOptions, ServerAddr};
+use async_nats::ServerAddr;
 use kubebus_protocol::Name;
-use percent_encoding::percent_decode_str;
 
 use crate::Error;
 
@@ -45,15 +44,23 @@ pub struct Options {
     /// Key of the client certificate, in PEM
     #[arg(long, env = "KUBEBUS_NATS_KEY_FILE", requires = "nats_cert_file", value_name = "FILE")]
     pub nats_key_file: Option<PathBuf>,
+    /// Require TLS, and begin with it, for a server that has handshake_first
+    #[arg(long, env = "KUBEBUS_NATS_TLS_FIRST")]
+    pub nats_tls_first: bool,
+    /// The JetStream domain to use, such as the hub's when connected to a leaf node [default: the server's own]
+    #[arg(long, env = "KUBEBUS_NATS_DOMAIN", value_parser = domain, value_name = "NAME")]
+    pub nats_domain: Option<String>,
+    /// The size of each new feed and bucket, in MiB, on an account that requires streams to have one
+    #[arg(long, env = "KUBEBUS_NATS_STREAM_MIB", default_value_t = 64, value_parser = clap::value_parser!(u32).range(1..), value_name = "N")]
+    pub nats_stream_mib: u32,
     /// Copies of each stream that a watcher or writer creates [default: 3 on a NATS cluster, else 1]
     #[arg(long, env = "KUBEBUS_NATS_REPLICAS", value_parser = clap::value_parser!(u8).range(1..=5), value_name = "N")]
     pub nats_replicas: Option<u8>,
 }
 
-fn read(flag: &str, path: &Path) -> Result<String, Error> {
-    let text = std::fs::read_to_string(path)
-        .map_err(|error| Error::Config(format!("cannot read {flag} {}: {error}", path.display())))?;
-    Ok(text.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']).to_owned())
+fn domain(text: &str) -> Result<String, &'static str> {
+    let is_token = !text.is_empty() && !text.contains(|c: char| c.is_whitespace() || ".*>".contains(c));
+    if is_token { Ok(text.into()) } else { Err("expected the domain's name alone, such as hub") }
 }
 
 impl Options {
@@ -67,42 +74,10 @@ impl Options {
         // The URL is not repeated in the error, as it may hold a password.
         let invalid = |_| {
             Error::Config(
-                "invalid --nats-url or NATS_URL: expected nats://host:port or tls://host:port".into(),
+                "invalid --nats-url or NATS_URL: expected nats://host:port or tls://host:port, or a ws:// or wss:// URL".into(),
             )
         };
         urls.split(',').map(|url| url.trim().parse().map_err(invalid)).collect()
-    }
-
-    pub(crate) fn credentials(&self, servers: &[ServerAddr]) -> Result<ConnectOptions, Error> {
-        let mut options = ConnectOptions::new();
-        let decoded = |text: &str| percent_decode_str(text).decode_utf8_lossy().into_owned();
-        match servers.iter().find_map(|server| Some((server.username()?, server.password()))) {
-            Some((user, Some(password))) => {
-                options = options.user_and_password(decoded(user), decoded(password))
-            }
-            Some((token, None)) => options = options.token(decoded(token)),
-            None => {}
-        }
-        if let (Some(user), Some(file)) = (&self.nats_user, &self.nats_password_file) {
-            options = options.user_and_password(user.clone(), read("--nats-password-file", file)?);
-        }
-        if let Some(file) = &self.nats_nkey_file {
-            options = options.nkey(read("--nats-nkey-file", file)?.trim().into());
-        }
-        if let Some(file) = &self.nats_creds_file {
-            let invalid = |_| Error::Config(format!("{} is not a NATS credentials file", file.display()));
-            options = options.credentials(&(read("--nats-creds-file", file)? + "\n")).map_err(invalid)?;
-        }
-        if let Some(file) = &self.nats_ca_file {
-            read("--nats-ca-file", file)?;
-            options = options.add_root_certificates(file.clone()).require_tls(true);
-        }
-        if let (Some(cert), Some(key)) = (&self.nats_cert_file, &self.nats_key_file) {
-            read("--nats-cert-file", cert)?;
-            read("--nats-key-file", key)?;
-            options = options.add_client_certificate(cert.clone(), key.clone());
-        }
-        Ok(options)
     }
 }
 

@@ -5,8 +5,9 @@ use std::{error::Error as _, sync::Arc, time::Duration};
 use bytes::Bytes;
 use http::{Method, Request, Response, header};
 use http_body_util::{BodyExt, LengthLimitError, Limited};
-use kube::{Client, client::Body};
+use kube::client::Body;
 use kubebus_telemetry::conventions::HttpCall;
+use parking_lot::Mutex;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
@@ -14,7 +15,8 @@ use tokio::sync::Notify;
 
 use crate::{
     Error, Failure, Options,
-    connect::{Reconnect, client, load},
+    connect::Link,
+    kubeconfig::{Settings, without_secrets},
 };
 
 pub(crate) const SHORT_CALL: Duration = Duration::from_secs(10);
@@ -24,11 +26,20 @@ const MAX_ANSWER: usize = 128 << 20;
 /// A client of one API server.
 #[derive(Clone)]
 pub struct Api {
-    client: Client,
-    pub(crate) server: http::Uri,
-    reconnect: Reconnect,
+    link: Arc<Mutex<Link>>,
+    pub(crate) origin: Arc<Origin>,
     /// Ends the calls that wait on connections which were given up.
     abandoned: Arc<Notify>,
+}
+
+/// What a renewal of the credentials must not change.
+pub(crate) struct Origin {
+    /// They name the context that was current at the start.
+    pub options: Options,
+    pub server: http::Uri,
+    pub impersonation: Value,
+    /// The server and any proxy, for messages.
+    pub route: String,
 }
 
 /// A request, less its URI and its user. The default is a get.
@@ -116,16 +127,44 @@ async fn read(response: Response<Body>, limit: usize) -> Result<Option<Bytes>, F
 impl Api {
     /// Reads the kubeconfig. It does not connect.
     pub async fn new(options: &Options) -> Result<Self, Error> {
-        let config = load(options).await.map_err(|error| Error::Kubeconfig(error.to_string()))?;
-        let server = config.cluster_url.clone();
-        let (client, reconnect) = client(config).map_err(|error| Error::Kubeconfig(error.to_string()))?;
-        Ok(Self { client, server, reconnect, abandoned: Arc::default() })
+        let unusable = |error: tower::BoxError| Error::Kubeconfig(without_secrets(&*error));
+        let settings = Settings::load(options).map_err(unusable)?;
+        let link = Link::new(&settings).map_err(unusable)?;
+        let server = settings.config.cluster_url.clone();
+        let through = settings.proxy.as_ref().map(|proxy| format!(" through the proxy {}", proxy.uri()));
+        let origin = Origin {
+            options: Options { context: settings.context.clone(), ..options.clone() },
+            impersonation: settings.impersonation(),
+            route: format!("{server}{}", through.unwrap_or_default()),
+            server,
+        };
+        Ok(Self { link: Arc::new(link.into()), origin: origin.into(), abandoned: Arc::default() })
+    }
+
+    /// Whether the kubeconfig has `as`, `as-groups` or the like. They are sent with every call, even one that
+    /// impersonates another user.
+    pub fn impersonates(&self) -> bool {
+        !self.origin.impersonation.is_null()
+    }
+
+    pub(crate) fn link(&self) -> Link {
+        self.link.lock().clone()
+    }
+
+    /// A separate client of the same server.
+    pub(crate) fn with(&self, link: Link) -> Self {
+        Self { link: Arc::new(link.into()), origin: self.origin.clone(), abandoned: Arc::default() }
+    }
+
+    /// Makes later calls, also those of clones, go through `link`. Open watches stay as they are.
+    pub(crate) fn adopt(&self, link: Link) {
+        *self.link.lock() = link;
     }
 
     /// Gives up every connection, and the calls that wait on them. If one has died silently, the others
     /// probably have too, and each would cost a call its whole deadline.
     pub(crate) fn abandon_connections(&self) {
-        (self.reconnect)();
+        (self.link().reconnect)();
         self.abandoned.notify_waiters();
     }
 
@@ -142,12 +181,12 @@ impl Api {
 
     /// Begins the telemetry of a request, and passes its trace on to the API server.
     fn observe(&self, request: &mut Request<Vec<u8>>) -> HttpCall {
-        let scheme = self.server.scheme_str().unwrap_or("https");
-        let host = self.server.host().unwrap_or_default();
-        let port = self.server.port_u16().unwrap_or(if scheme == "http" { 80 } else { 443 });
-        let url = || {
-            format!("{scheme}://{host}:{port}{}{}", self.server.path().trim_end_matches('/'), request.uri())
-        };
+        let server = &self.origin.server;
+        let scheme = server.scheme_str().unwrap_or("https");
+        let host = server.host().unwrap_or_default();
+        let port = server.port_u16().unwrap_or(if scheme == "http" { 80 } else { 443 });
+        let url =
+            || format!("{scheme}://{host}:{port}{}{}", server.path().trim_end_matches('/'), request.uri());
         let call = HttpCall::begin(request.method().as_str(), host, port, url);
         if let Some(parent) = call.traceparent().and_then(|parent| parent.parse().ok()) {
             request.headers_mut().insert("traceparent", parent);
@@ -167,12 +206,13 @@ impl Api {
         request.headers_mut().insert(header::USER_AGENT, agent);
         let exchange = async {
             let call = self.observe(&mut request);
-            let response = self.client.send(request.map(Body::from)).await;
+            let response = self.link().client.send(request.map(Body::from)).await;
             call.end(response.as_ref().ok().map(|response| response.status().as_u16()));
             let response = response.map_err(|error| {
                 let root =
                     std::iter::successors(error.source(), |error| (*error).source()).last().unwrap_or(&error);
-                Failure::Unreachable(format!("cannot reach the API server at {}: {root}", self.server))
+                let root = without_secrets(root);
+                Failure::Unreachable(format!("cannot reach the API server at {}: {root}", self.origin.route))
             })?;
             if response.status().is_success() {
                 return Ok(response);
@@ -225,6 +265,13 @@ impl Api {
     /// Gets a small JSON document that must exist.
     pub(crate) async fn fetch<T: DeserializeOwned>(&self, path: &str) -> Result<T, Failure> {
         self.call(Call::default().to(path, None), SHORT_CALL).await?.json()
+    }
+
+    /// The uid of the namespace `kube-system`, which tells clusters apart.
+    pub(crate) async fn cluster_uid(&self) -> Result<String, Failure> {
+        let namespace: Value = self.fetch("/api/v1/namespaces/kube-system").await?;
+        let uid = namespace["metadata"]["uid"].as_str();
+        uid.map(String::from).ok_or_else(|| Failure::garbled("it is not the namespace kube-system"))
     }
 
     /// Fails unless the server says that it is ready. If RBAC does not let us ask, it counts as ready.

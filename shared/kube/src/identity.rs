@@ -5,13 +5,12 @@ use std::{pin::pin, time::Duration};
 use kubebus_bus::{Backoff, Bucket, Bus, Error as BusError, Member};
 use kubebus_telemetry::{Check, Health};
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
 use tokio::{
     sync::watch,
     time::{Instant, sleep, timeout_at},
 };
 
-use crate::{Api, Error, Failure};
+use crate::{Api, Error, Failure, renewal::Renewal};
 
 const KEY: &str = "identity";
 const INTERVAL: Duration = Duration::from_secs(3);
@@ -24,12 +23,13 @@ struct Stored {
 }
 
 /// The check that the bus remembers this cluster: the uid of its `kube-system` namespace. It doubles as
-/// the readiness check of the API server.
+/// the readiness check of the API server, and takes up renewed credentials while it runs.
 pub struct Identity {
     api: Api,
     bus: Bus,
     reachable: Check,
     stored: Check,
+    renewal: Renewal,
 }
 
 impl Identity {
@@ -41,14 +41,23 @@ impl Identity {
             bus: bus.clone(),
             reachable: check("API server"),
             stored: check("JetStream"),
+            renewal: Renewal::new(api.clone()),
         };
+        tokio::select! {
+            compared = identity.compare_first() => compared?,
+            never = identity.renewal.run() => match never {},
+        }
+        Ok(identity)
+    }
+
+    async fn compare_first(&self) -> Result<(), Error> {
         let mut backoff = Backoff::up_to(INTERVAL);
         loop {
-            if let Ok(uid) = identity.actual().await {
-                if identity.compare(uid).await? {
-                    return Ok(identity);
+            if let Ok(uid) = self.actual().await {
+                if self.compare(uid).await? {
+                    return Ok(());
                 }
-                bus.leave_if_cut_off(async |bus| Bucket::of_cluster(&bus).ensure().await.is_ok()).await;
+                self.bus.leave_if_cut_off(async |bus| Bucket::of_cluster(&bus).ensure().await.is_ok()).await;
             }
             backoff.wait().await;
         }
@@ -85,6 +94,7 @@ impl Identity {
         tokio::select! {
             error = asking => error,
             error = comparing => error,
+            never = self.renewal.run() => match never {},
         }
     }
 
@@ -97,7 +107,7 @@ impl Identity {
                 Ok(answer) => answer,
                 Err(_) => {
                     self.reachable.fail(format_args!("{why}; retrying"));
-                    member.impair(format!("{why} ({})", self.api.server));
+                    member.impair(format!("{why} ({})", self.api.origin.route));
                     asking.await
                 }
             };
@@ -115,11 +125,8 @@ impl Identity {
     }
 
     async fn actual(&self) -> Result<String, Failure> {
-        let namespace = self.api.fetch::<Value>("/api/v1/namespaces/kube-system").await;
-        let uid = namespace.and_then(|found| {
-            let uid = found["metadata"]["uid"].as_str();
-            uid.map(String::from).ok_or_else(|| Failure::garbled("it is not the namespace kube-system"))
-        });
+        let uid = self.api.cluster_uid().await;
+        self.renewal.note(&uid);
         match &uid {
             Ok(_) => self.reachable.pass(),
             Err(failure) => self.reachable.fail(format_args!("{failure}; retrying")),

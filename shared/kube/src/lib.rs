@@ -8,6 +8,8 @@ mod connect;
 mod discovery;
 mod failure;
 mod identity;
+mod kubeconfig;
+mod renewal;
 
 use std::path::PathBuf;
 
@@ -49,6 +51,12 @@ pub enum Error {
     /// There is no usable kubeconfig.
     #[error("cannot use the kubeconfig: {0}; set KUBECONFIG or --kubeconfig to a valid file")]
     Kubeconfig(String),
+    /// The writer is to impersonate workers, but its kubeconfig impersonates someone too.
+    #[error(
+        "--impersonate cannot be used with a kubeconfig that has `as`, `as-uid`, `as-groups` or `as-user-extra`, \
+         because every worker would gain those rights; remove them from the kubeconfig"
+    )]
+    ImpersonatesTwice,
     /// The bus holds another cluster's data.
     #[error(
         "the bus {name:?} belongs to another Kubernetes cluster (its kube-system has uid {stored}, and this one's \

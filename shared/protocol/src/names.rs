@@ -6,6 +6,9 @@ use derive_more::Display;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
+/// The label, with the value `true`, that marks a simulated node. Unlike an annotation, the scheduler can see it.
+pub const SIMULATED_LABEL: &str = "kubebus.io/simulated";
+
 /// The longest token. Two of them and a reply subject fit NATS's control line of 4,096 bytes.
 const MAX_TOKEN: usize = 768;
 

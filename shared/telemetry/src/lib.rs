@@ -4,6 +4,7 @@
 
 mod child;
 pub mod conventions;
+mod export;
 mod health;
 mod http;
 mod log;
@@ -16,6 +17,7 @@ use std::net::SocketAddr;
 
 pub use child::die_with_parent;
 pub use health::{Check, Health};
+pub use http::listen;
 pub use log::LogFormat;
 pub use task::Task;
 use tokio::signal::unix::{SignalKind, signal};
@@ -27,7 +29,7 @@ use tokio_util::sync::CancellationToken;
 #[group(id = "telemetry")]
 #[non_exhaustive]
 pub struct Options {
-    /// Serve /healthz, /readyz and /metrics here, such as 127.0.0.1:8080 [default: not served]
+    /// Serve /healthz, /readyz and /metrics here, such as 127.0.0.1:8080, or `[::]:8080` for every address [default: not served]
     #[arg(long, env = "KUBEBUS_HTTP_ADDR", value_name = "ADDR")]
     pub http_addr: Option<SocketAddr>,
     /// How to print logs, which go to standard error
@@ -66,8 +68,10 @@ impl Telemetry {
     /// Installs the global logger, tracer and meter, and serves the HTTP endpoints if asked to.
     pub async fn start(service: &str, options: &Options) -> Result<Self, Error> {
         install_crypto_provider();
-        let providers = providers::Providers::new(service)?;
-        log::install(options, providers.tracer())?;
+        let mut exporters = export::Exporters::default();
+        let providers = providers::Providers::new(service, &mut exporters)?;
+        log::install(options, &providers)?;
+        exporters.report();
         let health = Health::default();
         if let Some(address) = options.http_addr {
             http::serve(address, health.clone(), providers.registry.clone()).await?;

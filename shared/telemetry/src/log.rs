@@ -2,7 +2,7 @@
 
 use std::fmt::{self, Write};
 
-use opentelemetry_sdk::trace::SdkTracer;
+use opentelemetry_appender_tracing::layer::OpenTelemetryTracingBridge;
 use serde_json::{Map, Value};
 use tracing::{Event, Level, Subscriber, field::Field};
 use tracing_subscriber::{
@@ -16,10 +16,12 @@ use tracing_subscriber::{
     registry::LookupSpan,
 };
 
-use crate::{Error, Options, trace};
+use crate::{Error, Options, providers::Providers, trace};
 
 /// Libraries log each failed attempt; our checks say the same once, with advice.
 const QUIET_LIBRARIES: &str = "async_nats=off,kube_client=off,opentelemetry=error";
+/// To export what the exporter's own libraries log would never end.
+const EXPORTERS_LIBRARIES: &str = "h2=off,hyper=off,opentelemetry=off,reqwest=off,tonic=off,tower=off";
 
 /// How log lines are printed.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
@@ -31,15 +33,21 @@ pub enum LogFormat {
     Json,
 }
 
-pub(crate) fn install(options: &Options, tracer: SdkTracer) -> Result<(), Error> {
-    let filter = EnvFilter::builder()
-        .parse(format!("{QUIET_LIBRARIES},{}", options.log))
-        .map_err(|error| Error::Filter(options.log.clone(), error.to_string()))?;
+pub(crate) fn install(options: &Options, providers: &Providers) -> Result<(), Error> {
+    let filter = |last_word: &str| {
+        EnvFilter::builder()
+            .parse(format!("{QUIET_LIBRARIES},{},{last_word}", options.log))
+            .map_err(|error| Error::Filter(options.log.clone(), error.to_string()))
+    };
+    let exported = match &providers.logs {
+        Some(logs) => Some(OpenTelemetryTracingBridge::new(logs).with_filter(filter(EXPORTERS_LIBRARIES)?)),
+        None => None,
+    };
     // No line shows a span's fields, so they are not formatted.
     let lines = tracing_subscriber::fmt::layer().fmt_fields(debug_fn(|_, _, _| Ok(())));
     let lines = lines.event_format(options.log_format).with_writer(std::io::stderr);
     let spans = tracing_opentelemetry::layer()
-        .with_tracer(tracer)
+        .with_tracer(providers.tracer())
         .with_location(false)
         .with_threads(false)
         .with_tracked_inactivity(false)
@@ -48,7 +56,7 @@ pub(crate) fn install(options: &Options, tracer: SdkTracer) -> Result<(), Error>
         );
     // An embedding program that has its own subscriber keeps it.
     _ = tracing::subscriber::set_global_default(
-        tracing_subscriber::registry().with(spans).with(lines.with_filter(filter)),
+        tracing_subscriber::registry().with(spans).with(exported).with(lines.with_filter(filter("")?)),
     );
     Ok(())
 }

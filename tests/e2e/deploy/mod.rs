@@ -4,6 +4,8 @@ mod confinement;
 mod grants;
 mod install;
 mod installation;
+mod placement;
+mod platforms;
 mod release;
 mod rendering;
 mod shared_nats;
@@ -28,6 +30,8 @@ pub fn register(suite: &mut Suite) {
             .exclusive(confinement::no_secret_reaches_the_store_the_logs_or_the_spans),
     );
     install::register(suite);
+    placement::register(suite);
+    platforms::register(suite);
     shared_nats::register(suite);
     rendering::register(suite);
 }

@@ -19,6 +19,7 @@ pub fn register(suite: &mut Suite) {
             .shared(admission_defaults_are_no_difference)
             .shared(a_full_quota_is_no_verdict)
             .shared(bad_files_are_named_and_the_rest_goes_on)
+            .shared(what_a_mount_hides_is_no_verdict)
             .exclusive(a_mirror_outlives_its_manifest)
             .exclusive(an_audit_changes_no_pod)
             .exclusive(without_a_dry_run_a_removed_field_is_still_found),
@@ -61,6 +62,35 @@ async fn mirrored(sb: &Sandbox, namespace: &str, node: &str) {
 
 async fn real_node(sb: &Sandbox, name: &str) {
     sb.api().create(json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": name}})).await;
+}
+
+/// The publisher sees the directory as a container would: through a bind mount, and nothing around it.
+async fn what_a_mount_hides_is_no_verdict(Rig { sb, .. }: &Rig) {
+    mirrored(sb, "default", "mounted").await;
+    let [host, container] = [(); 2].map(|()| tempfile::tempdir_in(sb.dir()).unwrap().keep());
+    let (manifests, web) = (host.join("manifests"), manifest("default", "web"));
+    fs::create_dir(&manifests).unwrap();
+    fs::write(host.join("outside.yaml"), &web).unwrap();
+    std::os::unix::fs::symlink("../outside.yaml", manifests.join("a.yaml")).unwrap();
+    let script = r#"mount --bind "$1" "$2" && exec "$0" manifests publish --node=mounted --scan-interval=1s --dir "$2""#;
+    let command = sb.command(
+        "unshare",
+        ["--map-root-user", "--mount", "sh", "-c", script, env!("CARGO_BIN_EXE_kubebus")],
+    );
+    let mut publisher = command.arg(&manifests).arg(&container).start().await;
+    expect(sb, "mounted", 2, &[("cannot-tell", "a link to a file outside the mounted directory")]).await;
+    fs::rename(host.join("outside.yaml"), manifests.join("a.yaml")).unwrap();
+    expect(sb, "mounted", 0, &[]).await;
+
+    fs::rename(&manifests, host.join("old")).and_then(|()| fs::create_dir(&manifests)).unwrap();
+    fs::write(manifests.join("a.yaml"), &web)
+        .and_then(|()| fs::write(manifests.join("b.yaml"), "words"))
+        .unwrap();
+    expect(sb, "mounted", 2, &[("cannot-tell", "was moved or deleted on the host")]).await;
+    eventually("its liveness probe to fail", async || publisher.get("/healthz").await.is_err()).await;
+    publisher.terminate().await;
+    publisher.restart();
+    expect(sb, "mounted", 1, &[("broken", "not a v1 Pod")]).await;
 }
 
 async fn a_backup_file_overrides_the_manifest(Rig { sb, .. }: &Rig) {

@@ -46,7 +46,7 @@ pub struct Collector {
     _server: AbortOnDropHandle<std::io::Result<()>>,
 }
 
-fn texts(attributes: &[KeyValue]) -> BTreeMap<String, String> {
+pub fn texts(attributes: &[KeyValue]) -> BTreeMap<String, String> {
     let text = |attribute: &KeyValue| match attribute.value.as_ref()?.value.as_ref()? {
         Value::StringValue(text) => Some(text.clone()),
         Value::IntValue(number) => Some(number.to_string()),

@@ -4,6 +4,7 @@ mod collector;
 mod promql;
 mod queries;
 mod traces;
+mod variables;
 
 use kubebus_sandbox::{Port, Prometheus, Sandbox, Service, eventually_eq, tools};
 use serde_json::json;
@@ -26,6 +27,7 @@ pub fn register(suite: &mut Suite) {
             .exclusive(queries::a_stalled_feed_fires_its_alert)
             .exclusive(traces::a_dead_collector_holds_up_nothing),
     );
+    variables::register(suite);
     promql::register(suite);
 }
 

@@ -11,6 +11,7 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinHandle;
 use tokio_rustls::TlsAcceptor;
 
+use crate::pki::tls_provider;
 use crate::{Port, Sandbox};
 
 const ANSWER: &[u8] =
@@ -28,9 +29,8 @@ impl EmptyIngress {
         let files = sandbox.certificate("ingress");
         let chain = vec![CertificateDer::from_pem_file(files.cert).expect("read a certificate")];
         let key = PrivateKeyDer::from_pem_file(files.key).expect("read a key");
-        #[allow(deprecated, reason = "ring is the provider that the rest of the program links")]
-        let provider = Arc::new(rustls::crypto::ring::default_provider());
-        let builder = ServerConfig::builder_with_provider(provider).with_safe_default_protocol_versions();
+        let builder =
+            ServerConfig::builder_with_provider(tls_provider()).with_safe_default_protocol_versions();
         let config = builder.expect("choose TLS versions").with_no_client_auth().with_single_cert(chain, key);
         let acceptor = TlsAcceptor::from(Arc::new(config.expect("configure TLS")));
         let port = Port::reserve();

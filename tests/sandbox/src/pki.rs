@@ -1,6 +1,8 @@
 //! The sandbox's certificate authority. Keys are P-256: RSA would cost the servers seconds of CPU.
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
 
 use rcgen::{
     BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer,
@@ -16,6 +18,11 @@ pub struct Certificate {
     pub cert: PathBuf,
     /// Its private key.
     pub key: PathBuf,
+}
+
+#[allow(deprecated, reason = "ring is the provider that the rest of the program links")]
+pub(crate) fn tls_provider() -> Arc<rustls::crypto::CryptoProvider> {
+    Arc::new(rustls::crypto::ring::default_provider())
 }
 
 pub(crate) struct Authority {
@@ -39,9 +46,20 @@ impl Authority {
     }
 
     pub(crate) fn issue(&self, site: &Site, name: &str, group: Option<&str>) -> Certificate {
+        self.issue_for(Duration::from_secs(365 * 24 * 60 * 60), site, name, group)
+    }
+
+    pub(crate) fn issue_for(
+        &self,
+        lifetime: Duration,
+        site: &Site,
+        name: &str,
+        group: Option<&str>,
+    ) -> Certificate {
         let mut params =
             CertificateParams::new(["127.0.0.1".into(), "localhost".into()]).expect("host names");
         params.distinguished_name = subject(name, group);
+        params.not_after = (SystemTime::now() + lifetime).into();
         params.use_authority_key_identifier_extension = true;
         params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
         params.extended_key_usages =

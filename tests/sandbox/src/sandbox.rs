@@ -215,6 +215,11 @@ impl Sandbox {
         self.authority.issue(&self.site, name, None)
     }
 
+    /// A user's certificate that expires after `lifetime`.
+    pub fn expiring_certificate(&self, name: &str, group: &str, lifetime: Duration) -> Certificate {
+        self.authority.issue_for(lifetime, &self.site, name, Some(group))
+    }
+
     /// The directories that hold `kubectl` and `nats-server`.
     pub fn tool_dirs(&self) -> &[PathBuf] {
         &self.tool_dirs

@@ -13,7 +13,7 @@ use super::{
 };
 use crate::Error;
 
-const AREAS: [&str; 6] = ["nats", "services", "feeds", "rbac", "crds", "webhooks"];
+const AREAS: [&str; 7] = ["nats", "services", "feeds", "rbac", "crds", "webhooks", "nodes"];
 
 pub async fn run(common: Common) -> Result<ExitCode, Error> {
     let mut findings = Vec::new();
@@ -56,7 +56,12 @@ async fn examine(bus: &Bus, findings: &mut Vec<Finding>) -> Result<(), BusError>
         streams => streams?,
     };
     findings.extend(checks::storage(&bus.api("INFO", "").await?, &streams));
-    findings.extend(checks::replicas(server.cluster.is_some(), &streams));
+    // The server does not tell: a leaf node names a cluster even if it stands alone, and may use another's JetStream.
+    let is_clustered = match streams.found.first() {
+        Some(stream) => stream.info.cluster.is_some(),
+        None => server.cluster.is_some(),
+    };
+    findings.extend(checks::replicas(is_clustered || !streams.missing.is_empty(), &streams));
 
     let snapshot = Snapshot::read(bus, &streams).await;
     findings.extend(checks::audit(&bus.subjects().audit_stream(), &streams, &snapshot));

@@ -14,7 +14,7 @@ use std::{
 use jiff::Timestamp;
 use kubebus_runtime::protocol::names::sha256_hex;
 
-use super::{File, Files, Problem};
+use super::{File, Files, Problem, mount::Mount};
 use crate::manifest::{Error, MAX_FILE, Manifest};
 
 const MAX_FILES: usize = 1000;
@@ -24,6 +24,9 @@ pub(crate) const MAX_POD: usize = 768 << 10;
 const MAX_TOTAL: usize = 16 << 20;
 /// A file that has been broken for less than this may be half written.
 const HALF_WRITTEN: Duration = Duration::from_secs(1);
+/// The cause that only a new mount mends.
+pub(crate) const MOVED: &str =
+    "the mounted directory was moved or deleted on the host; restart the container to mount the new one";
 
 /// Why a directory is read.
 #[derive(Clone, Copy, PartialEq)]
@@ -35,6 +38,8 @@ pub(crate) enum Occasion {
 
 pub(crate) struct Directory {
     path: PathBuf,
+    /// As it was at the last good reading.
+    mount: Option<Mount>,
     known: BTreeMap<Vec<u8>, Known>,
 }
 
@@ -50,16 +55,26 @@ struct Known {
 
 impl Directory {
     pub fn new(path: PathBuf) -> Self {
-        Self { path, known: BTreeMap::new() }
+        Self { path, mount: None, known: BTreeMap::new() }
     }
 
     /// Reads every file. An error means that nothing can be said about the directory.
     pub fn read(&mut self, occasion: Occasion, now: Instant) -> Result<Files, String> {
+        let mount = Mount::at(&self.path);
+        if mount.as_ref().zip(self.mount.as_ref()).is_some_and(|(mount, first)| mount.has_left(first)) {
+            return Err(MOVED.into());
+        }
+        self.mount = mount;
         let mut found = BTreeMap::new();
         let mut total = 0;
         for (name, path) in self.entries().map_err(|error| error.to_string())? {
             let name = name.into_vec();
-            let Some(bytes) = read_regular(&path).transpose() else { continue };
+            let bytes = if self.mount.is_some() && path.is_symlink() && !path.exists() {
+                Err(io::Error::other("it is a link to a file outside the mounted directory, or to nothing"))
+            } else {
+                let Some(bytes) = read_regular(&path).transpose() else { continue };
+                bytes
+            };
             let mut known = examine(&name, bytes, self.known.get(&name), now);
             if occasion == Occasion::Scan && now.duration_since(known.since) >= HALF_WRITTEN {
                 known.forget_last_good();

@@ -8,6 +8,7 @@
 pub(crate) mod catalog;
 pub(crate) mod directory;
 pub(crate) mod follow;
+mod mount;
 pub(crate) mod store;
 #[cfg(test)]
 mod tests;

@@ -113,12 +113,7 @@ impl Source {
     fn convert(&self, answer: &Answer) -> Result<(Vec<Change>, Position), Failure> {
         let List { metadata, items, .. } = List::read(answer)?;
         let change = |object| {
-            Ok(ObjectVersion::of(object)?.change(
-                Op::Put,
-                object,
-                &self.resource.api_version,
-                &self.feed.kind,
-            ))
+            Ok(ObjectVersion::of(object)?.change(Op::Put, object, &self.resource.api_version, &self.feed))
         };
         Ok((items.into_iter().flatten().map(change).collect::<Result<_, Failure>>()?, metadata))
     }

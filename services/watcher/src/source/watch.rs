@@ -122,7 +122,7 @@ impl Source {
         if self.feed.kind == "Lease" {
             trace::sample_as_heartbeat(&span);
         }
-        let mut change = version.change(op, object, &self.resource.api_version, &self.feed.kind);
+        let mut change = version.change(op, object, &self.resource.api_version, &self.feed);
         change.traceparent = trace::parent_of(&span);
         span.in_scope(|| {
             tracing::debug!(

@@ -1,4 +1,6 @@
-//! What `kubebus doctor` learns through the watcher: CRDs and webhook configurations.
+//! What `kubebus doctor` learns through the watcher: CRDs, webhook configurations and nodes.
+
+mod nodes;
 
 use kubebus_kube::{Api, Failure, Found};
 use kubebus_protocol::{Checkup, Code, Finding, Profile, Refusal, feed::kind_name, profile::Webhook};
@@ -36,6 +38,13 @@ pub(crate) async fn run(api: Api, profiles: &[Profile], checkup: Checkup) -> Res
             }
         }
     }
+    findings.extend(nodes::check(&api).await.unwrap_or_else(|failure| {
+        Some(Finding::warning(
+            "nodes",
+            format!("cannot check the nodes' taints: {failure}"),
+            "run this again",
+        ))
+    }));
     Ok(findings)
 }
 
