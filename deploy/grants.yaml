@@ -79,11 +79,18 @@ pod-simulator:
     - {apiGroups: [""], resources: [pods], verbs: [get, delete]}
     - {apiGroups: [""], resources: [pods/status], verbs: [get, patch]}
 
+# templates/namespace-policy.yaml confines its writes to namespaces to one label.
 pps-reconciler:
   events: true
   env:
     KUBEBUS_KRUISE_NAMESPACE: {{ $kruise | quote }}
+    {{- if .Values.webhooks.enabled }}
+    KUBEBUS_LABEL_NAMESPACES: "true"
+    {{- end }}
   feeds:
+    {{- if .Values.webhooks.enabled }}
+    - {kind: Namespace, resource: namespaces, metadataOnly: true}
+    {{- end }}
     - {kind: Node, resource: nodes}
     - {kind: Pod, resource: pods}
     - {kind: ConfigMap, resource: configmaps, namespace: {{ $kruise | quote }}, name: kruise-configuration}
@@ -103,16 +110,23 @@ pps-reconciler:
     - {apiGroups: [{{ .group | quote }}], resources: [{{ .resource }}, {{ .resource }}/scale], verbs: [get]}
     {{- end }}
   {{- if .Values.webhooks.enabled }}
+    - {apiGroups: [""], resources: [namespaces], verbs: [get, patch]}
   mutatingWebhooks:
-    - name: pods.pps.kubebus.io
+    # The second entry covers a namespace until it is labelled, and refuses nothing if no replica answers.
+    {{- range $isLabelled := list true false }}
+    - name: {{ $isLabelled | ternary "pods" "other-pods" }}.pps.kubebus.io
       path: /mutate-pod
+      {{- if not $isLabelled }}
+      failurePolicy: Ignore
+      {{- end }}
       rules:
         - {operations: [CREATE], apiGroups: [""], apiVersions: [v1], resources: [pods]}
       namespaceSelector:
         matchExpressions:
           # The webhook needs these pods, so they must not need the webhook.
-          - {{ include "kubebus.skippedNamespaces" . }}
+          - {{ include "kubebus.skippedNamespaces" $ }}
           - {key: control-plane, operator: DoesNotExist}
+          - {key: kubebus.io/persistent-pod-states, operator: {{ $isLabelled | ternary "Exists" "DoesNotExist" }}}
       matchConditions:
         - name: stable-name
           expression: has(object.metadata.name) && object.metadata.name != ''
@@ -122,6 +136,7 @@ pps-reconciler:
               has(owner.controller) && owner.controller && owner.apiVersion.contains('/') &&
               !owner.apiVersion.startsWith('batch/') &&
               (!owner.apiVersion.startsWith('apps/') || owner.kind == 'StatefulSet'))
+    {{- end }}
   validatingWebhooks:
     - name: persistentpodstates.pps.kubebus.io
       path: /validate-persistentpodstate

@@ -34,7 +34,7 @@ defaults:
   # These two are laid over the chart's own, which meet the `restricted` Pod Security level.
   podSecurityContext: {}
   securityContext: {}
-  # These are passed on as in a pod's spec: command, envFrom, ports, volumeMounts, volumes, initContainers, hostAliases,
+  # These are passed on as in a pod's spec: command, args, envFrom, ports, volumeMounts, volumes, initContainers, hostAliases,
   # dnsConfig, dnsPolicy, runtimeClassName, schedulerName, terminationGracePeriodSeconds, topologySpreadConstraints.
   # `ingress` and `egress` are more rules for its NetworkPolicy.
 
@@ -111,6 +111,7 @@ webhooks:
   # Where the pods listen. A private GKE cluster's firewall admits only 443 and 10250 from the control plane.
   port: 10250
   # With Ignore, a pod that is made while every replica is down starts unpinned, and loses its record.
+  # A namespace that has no PersistentPodState has no pod refused for want of pps-reconciler, whatever this says.
   failurePolicy: Fail
   # Namespaces whose pods never wait for the webhook, besides kube-system and the release's.
   # List here whatever kubebus needs in order to start: your own NATS, DNS, the network plugin, storage.
@@ -140,6 +141,7 @@ nats:
     # For the chart's NATS: a Secret with tls.crt, tls.key and ca.crt, instead of generated ones. Needs caSecret.
     serverSecret: ""
   # The rest is for the chart's NATS.
+  # Without `alpine` in the name it is taken to have no shell, and so cannot reload users and certificates.
   image: nats:2.15.1-alpine
   replicas: 3
   maxPayload: 4MB

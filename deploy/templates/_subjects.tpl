@@ -68,23 +68,27 @@
 KUBEBUS_{{ join "__" . | upper | replace "-" "_" }}
 {{- end }}
 
-{{/* This cluster's account, to include in the `accounts` block of a NATS server's configuration. */}}
+{{/*
+This cluster's account, to include in the `accounts` block of a NATS server's configuration.
+Takes (list root passwords). A password that is not given is read from a variable.
+*/}}
 {{- define "kubebus.account" -}}
-{{- $cluster := .Values.cluster }}
-{{- $auth := .Values.nats.auth -}}
+{{- $root := first . }}{{ $passwords := last . }}
+{{- $cluster := $root.Values.cluster }}
+{{- $auth := $root.Values.nats.auth -}}
 "kubebus-{{ $cluster }}": {
   jetstream: enabled
   users: [
-    {{- range $name, $identity := include "kubebus.identities" . | fromJson }}
+    {{- range $name, $identity := include "kubebus.identities" $root | fromJson }}
     {
       {{- if eq $auth.method "nkey" }}
       nkey: {{ get $auth.publicKeys $name | required (printf "nats.auth.publicKeys.%s is missing" $name) | quote }}
       {{- else }}
       user: "{{ $cluster }}.{{ $name }}"
-      password: ${{ include "kubebus.passwordVariable" (list $cluster $name) }}
+      password: {{ with get $passwords $name }}{{ quote . }}{{ else }}${{ include "kubebus.passwordVariable" (list $cluster $name) }}{{ end }}
       {{- end }}
       permissions: {
-        {{- range $verb, $subjects := include "kubebus.permissions" (list $.Values $name $identity) | fromJson }}
+        {{- range $verb, $subjects := include "kubebus.permissions" (list $root.Values $name $identity) | fromJson }}
         {{ $verb }}: [
           {{- range $subjects }}
           {{ quote . }}

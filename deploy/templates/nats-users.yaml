@@ -20,18 +20,31 @@ data:
     {{- toYaml $permissions | nindent 4 }}
   {{- else }}
   account.conf: |
-    {{- include "kubebus.account" . | nindent 4 }}
+    {{- include "kubebus.account" (list . dict) | nindent 4 }}
   {{- end }}
 {{- if and (eq $nats.auth.method "password") $nats.auth.generate }}
+{{- $passwords := dict }}
 {{- range $name, $_ := $identities }}
 {{- $secret := print "kubebus-user-" $name }}
+{{- /* NATS parses a variable's value, and would take a leading digit for a number. */}}
+{{- $password := lookup "v1" "Secret" $.Release.Namespace $secret | dig "data" "password" (print "k" (randAlphaNum 39) | b64enc) }}
+{{- $_ := set $passwords $name (b64dec $password | trim) }}
 ---
 apiVersion: v1
 kind: Secret
 metadata:
   {{ include "kubebus.metadata" (list $ $name $secret) }}
 data:
-  {{- /* NATS parses a variable's value, and would take a leading digit for a number. */}}
-  password: {{ lookup "v1" "Secret" $.Release.Namespace $secret | dig "data" "password" (print "k" (randAlphaNum 39) | b64enc) }}
+  password: {{ $password }}
+{{- end }}
+{{- if not $nats.url }}
+---
+# One Secret with every password, so that a new user changes nothing in the servers' pods.
+apiVersion: v1
+kind: Secret
+metadata:
+  {{ include "kubebus.metadata" (list . "nats" "kubebus-nats-users") }}
+data:
+  account.conf: {{ include "kubebus.account" (list . $passwords) | b64enc }}
 {{- end }}
 {{- end }}

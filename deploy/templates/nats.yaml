@@ -6,6 +6,10 @@
 {{- if ne (empty $nats.tls.serverSecret) (empty $nats.tls.caSecret) }}{{ fail "set both nats.tls.serverSecret and nats.tls.caSecret, or neither" }}{{ end }}
 {{- $namespace := .Release.Namespace }}
 {{- $config := tpl (.Files.Get "nats.conf") . }}
+{{- $script := .Files.Get "start-nats" }}
+{{- /* NATS's other images have no shell, so their servers restart to load new users. */}}
+{{- $hasShell := contains "alpine" $nats.image }}
+{{- $knowsPasswords := and (eq $nats.auth.method "password") $nats.auth.generate }}
 {{- if not $nats.tls.serverSecret }}
 {{- /* localhost is for `kubectl port-forward`. */}}
 {{- $hosts := list (printf "kubebus-nats.%s.svc" $namespace) (printf "*.kubebus-nats-peers.%s.svc" $namespace) "localhost" }}
@@ -32,6 +36,8 @@ metadata:
 data:
   nats.conf: |
     {{- $config | trim | nindent 4 }}
+  start-nats: |
+    {{- $script | trim | nindent 4 }}
 ---
 apiVersion: v1
 kind: Service
@@ -66,22 +72,27 @@ spec:
   podManagementPolicy: Parallel
   selector: {matchLabels: {{ include "kubebus.selector" "nats" }}}
   template:
-    {{- $restart := dict "podAnnotations" (dict "kubebus.io/configuration" (print $config (include "kubebus.account" .) | sha256sum)) }}
+    {{- $readAtStart := print $config ($hasShell | ternary $script (include "kubebus.account" (list . dict))) }}
+    {{- $restart := dict "podAnnotations" (dict "kubebus.io/configuration" (sha256sum $readAtStart)) }}
     metadata: {{ include "kubebus.podMetadata" (list . "nats" (merge $restart (pick $nats "podLabels" "podAnnotations"))) }}
     spec:
       serviceAccountName: kubebus
       automountServiceAccountToken: false
+      terminationGracePeriodSeconds: 60
       {{- include "kubebus.pod" (list . $nats 65532) | nindent 6 }}
       topologySpreadConstraints:
         {{- include "kubebus.spread" "nats" | trim | nindent 8 }}
       containers:
         - name: nats
           image: {{ quote $nats.image }}
+          {{- if $hasShell }}
+          command: [sh, /etc/nats/config/start-nats]
+          {{- end }}
           args: [--config, /etc/nats/config/nats.conf]
           env:
             - {name: POD_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
             - {name: GOMEMLIMIT, valueFrom: {resourceFieldRef: {resource: limits.memory}}}
-            {{- if eq $nats.auth.method "password" }}
+            {{- if and (eq $nats.auth.method "password") (not $knowsPasswords) }}
             {{- range $name, $_ := include "kubebus.identities" . | fromJson }}
             - name: {{ include "kubebus.passwordVariable" (list $.Values.cluster $name) }}
               valueFrom: {secretKeyRef: {name: kubebus-user-{{ $name }}, key: password}}
@@ -96,6 +107,10 @@ spec:
           # This one fails on a server that is cut off from its peers, which takes it out of the Service.
           readinessProbe: {httpGet: {path: "/healthz?js-meta-only=true", port: monitor}, timeoutSeconds: 5}
           livenessProbe: {httpGet: {path: "/healthz?js-enabled-only=true", port: monitor}, timeoutSeconds: 5, failureThreshold: 6}
+          {{- if gt (int $nats.replicas) 1 }}
+          # Lame duck mode: the server hands over what it leads, and then sends its clients away one by one.
+          lifecycle: {preStop: {exec: {command: [nats-server, --signal, ldm=1]}}}
+          {{- end }}
           resources: {{ toJson $nats.resources }}
           securityContext: {{ include "kubebus.containerSecurity" $nats }}
           volumeMounts:
@@ -105,7 +120,14 @@ spec:
       volumes:
         - name: config
           projected:
-            sources: [{configMap: {name: kubebus-nats}}, {configMap: {name: kubebus-nats-account}}]
+            defaultMode: 288 # 0440
+            sources:
+              - configMap: {name: kubebus-nats}
+              {{- if $knowsPasswords }}
+              - secret: {name: kubebus-nats-users}
+              {{- else }}
+              - configMap: {name: kubebus-nats-account}
+              {{- end }}
         - name: tls
           secret: {secretName: {{ $nats.tls.serverSecret | default "kubebus-nats-tls" | quote }}, defaultMode: 288}
   {{- if not $nats.storage.persistent }}

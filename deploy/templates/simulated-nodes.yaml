@@ -4,7 +4,10 @@
   {{- $labels := .metadata.labels | default dict }}
   {{- $isSimulated := or (eq (dig "annotations" "kwok.x-k8s.io/node" "" .metadata) "fake") (eq (dig "status" "nodeInfo" "kubeletVersion" "" .) "simulated") }}
   {{- $isBarred := or (hasKey $labels "kubebus.io/simulated") (ne (get $labels "kubernetes.io/os") "linux") }}
-  {{- range dig "spec" "taints" list . }}{{ if ne .effect "PreferNoSchedule" }}{{ $isBarred = true }}{{ end }}{{ end }}
+  {{- /* Kubernetes's own taints, such as not-ready, come and go. */}}
+  {{- range dig "spec" "taints" list . }}
+    {{- if not (or (eq .effect "PreferNoSchedule") (hasPrefix "node.kubernetes.io/" .key)) }}{{ $isBarred = true }}{{ end }}
+  {{- end }}
   {{- range $key, $value := $.Values.defaults.nodeSelector }}{{ if or (not (hasKey $labels $key)) (ne (get $labels $key) $value) }}{{ $isBarred = true }}{{ end }}{{ end }}
   {{- if and $isSimulated (not $isBarred) }}{{ $open = append $open .metadata.name }}{{ end }}
 {{- end }}

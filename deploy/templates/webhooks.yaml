@@ -56,6 +56,7 @@ apiVersion: admissionregistration.k8s.io/v1
 kind: {{ $kind }}WebhookConfiguration
 metadata: {{- toYaml $metadata | nindent 2 }}
 webhooks:
+  {{- if and $webhooks.builtIn (eq $kind "Mutating") }}{{ $hooks = include "kubebus.podWebhooks" (list $ $hooks) | fromJsonArray }}{{ end }}
   {{- range $hooks }}
   {{- $defaults := dict "admissionReviewVersions" (list "v1") "sideEffects" "None" "timeoutSeconds" 10 "failurePolicy" ($settings.failurePolicy | default "Fail") }}
   {{- $client := merge (dict "service" (dict "namespace" $namespace "name" $service "path" .path)) $trust }}

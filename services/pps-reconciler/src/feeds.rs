@@ -5,13 +5,15 @@ use std::convert::Infallible;
 use kubebus_runtime::{Context, Feed, FeedSet, Halt, Key, Object, Store, Target, Worker};
 use parking_lot::Mutex;
 
-use crate::objects::{Node, Pod, Reference};
+use crate::objects::{Namespace, Node, Pod, Reference};
 use crate::state::{GROUP, KIND, State};
 use crate::whitelist::{ADVANCED, CONFIG_MAP, ConfigMap, NATIVE, STATEFUL_SET, Whitelist, built_in};
 use crate::workload::Workload;
 
 /// Indexes PersistentPodStates by the [`Reference::key_in`] of their target.
 pub(crate) const BY_TARGET: &str = "target";
+/// Indexes PersistentPodStates by their namespace.
+pub(crate) const BY_NAMESPACE: &str = "namespace";
 /// Indexes pods by the uid of each owner.
 pub(crate) const BY_OWNER: &str = "owner";
 /// The key that reports on the whitelist. Every other key has a `/`.
@@ -23,13 +25,16 @@ pub(crate) struct Feeds {
     pub pods: Store<Pod>,
     pub nodes: Store<Node>,
     pub config: Store<ConfigMap>,
+    /// Only with `--label-namespaces`.
+    pub namespaces: Option<Store<Namespace>>,
     config_namespace: String,
     last_good: Mutex<Option<Whitelist>>,
 }
 
 impl Feeds {
-    /// Each PersistentPodState is a key, and so is each workload that has or asks for a generated one.
-    pub fn declare(worker: &mut Worker, config_namespace: &str) -> Self {
+    /// Each PersistentPodState is a key, and so is each workload that has or asks for a generated one. If
+    /// namespaces are labelled, so is `NAMESPACE/` for each that has the label or a PersistentPodState.
+    pub fn declare(worker: &mut Worker, config_namespace: &str, labels_namespaces: bool) -> Self {
         let generator = |state: &Object<State>| {
             let owner = state.metadata.controller().filter(|owner| owner.reference.name == state.name);
             owner.map(|owner| owner.reference.key_in(&state.namespace))
@@ -38,6 +43,8 @@ impl Feeds {
             .feed::<State>(Feed::preferred(GROUP, KIND))
             .keys(|state| [state.key()])
             .keys(generator)
+            .keys(move |state| labels_namespaces.then(|| Key::new(&state.namespace, "")))
+            .index(BY_NAMESPACE, |state| [state.namespace.clone()])
             .index(BY_TARGET, |state| [state.spec.target.key_in(&state.namespace)])
             .build();
         let switched_on = |workload: &Object<Workload>| {
@@ -47,8 +54,13 @@ impl Feeds {
             Vec::from_iter(pod.metadata.owner_references.iter().map(|owner| owner.uid.clone()))
         };
         let config = Feed::new("v1", "ConfigMap").namespace(config_namespace).named(CONFIG_MAP);
+        let namespaces = labels_namespaces.then(|| {
+            let labelled = |it: &Object<Namespace>| it.is_labelled().then(|| Key::new(&it.name, ""));
+            worker.feed(Feed::new("v1", "Namespace").metadata_only()).keys(labelled).build()
+        });
         Self {
             states,
+            namespaces,
             workloads: worker.feed_set().keys(switched_on).build(),
             pods: worker.feed(Feed::new("v1", "Pod")).index(BY_OWNER, owners).build(),
             nodes: worker.feed(Feed::new("v1", "Node")).build(),

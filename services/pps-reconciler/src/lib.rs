@@ -55,6 +55,9 @@ pub struct Options {
     /// Where the webhooks listen, if there is a certificate
     #[arg(long, env = "KUBEBUS_WEBHOOK_ADDR", value_name = "ADDR", default_value = "0.0.0.0:9443")]
     pub webhook_addr: SocketAddr,
+    /// Keep the label kubebus.io/persistent-pod-states on each namespace that has a PersistentPodState
+    #[arg(long, env = "KUBEBUS_LABEL_NAMESPACES")]
+    pub label_namespaces: bool,
 }
 
 /// Why a replica cannot run.
@@ -79,7 +82,8 @@ pub async fn run(host: Host, options: Options) -> Result<(), Error> {
     let mut namespaces = options.kruise_namespace.into_iter().chain(std::env::var("POD_NAMESPACE"));
     let namespace = namespaces.find(|name| !name.is_empty());
     let mut worker = Worker::new("pps-reconciler", env!("CARGO_PKG_VERSION"));
-    let feeds = Arc::new(Feeds::declare(&mut worker, namespace.as_deref().unwrap_or("kruise-system")));
+    let namespace = namespace.as_deref().unwrap_or("kruise-system");
+    let feeds = Arc::new(Feeds::declare(&mut worker, namespace, options.label_namespaces));
 
     let admitter = Admitter { feeds: feeds.clone(), worker: worker.handle() };
     let stop = host.shutdown.child_token();

@@ -1,4 +1,4 @@
-//! References between objects, and the parts of pods and nodes that this worker reads.
+//! References between objects, and the parts of pods, nodes and namespaces that this worker reads.
 
 use std::collections::BTreeMap;
 
@@ -75,6 +75,20 @@ impl Metadata {
     }
 }
 
+/// Marks a namespace that has a PersistentPodState.
+pub(crate) const NAMESPACE_LABEL: &str = "kubebus.io/persistent-pod-states";
+
+#[derive(Debug, Deserialize, PartialEq)]
+pub(crate) struct Namespace {
+    metadata: Labelled,
+}
+
+impl Namespace {
+    pub fn is_labelled(&self) -> bool {
+        self.metadata.labels.contains_key(NAMESPACE_LABEL)
+    }
+}
+
 #[derive(Debug, Default, Deserialize, PartialEq)]
 #[serde(default)]
 pub(crate) struct Pod {
@@ -121,12 +135,12 @@ impl Pod {
 #[derive(Debug, Default, Deserialize, PartialEq)]
 #[serde(default)]
 pub(crate) struct Node {
-    pub metadata: NodeMetadata,
+    pub metadata: Labelled,
 }
 
 #[derive(Debug, Default, Deserialize, PartialEq)]
 #[serde(default)]
-pub(crate) struct NodeMetadata {
+pub(crate) struct Labelled {
     pub labels: Strings,
 }
 

@@ -13,7 +13,7 @@ use kubebus_runtime::Writer;
 use kubebus_sandbox::{eventually, eventually_eq};
 use serde_json::{Value, json};
 
-use super::{installation::Installation, release::text};
+use super::{installation::Installation, outage::STATES_LABEL, release::text};
 
 const SECRET: &str = "marker-in-a-secret-7f3a9c";
 const PUBLIC: &str = "marker-in-a-config-map-51be";
@@ -128,6 +128,27 @@ pub async fn hash_checker_writes_only_mirror_pods(it: &Installation) {
     assert_eq!(refusal(&checker, annotate(&existing)).await, Some(Code::Forbidden));
 }
 
+pub async fn pps_reconciler_changes_only_its_label_of_a_namespace(it: &Installation) {
+    let api = it.sandbox.api();
+    let metadata = json!({"name": "confined", "labels": {"team": "a"}, "annotations": {"owner": "a"}});
+    let namespace = api.create(json!({"apiVersion": "v1", "kind": "Namespace", "metadata": metadata})).await;
+    let reconciler = it.bus("pps-reconciler", "pps-reconciler").await;
+    let owner = json!({"apiVersion": "v1", "kind": "Node", "name": "gone", "uid": "1"});
+    for (change, expected) in [
+        (json!({"labels": {"pod-security.kubernetes.io/enforce": "privileged"}}), Some(Code::Forbidden)),
+        (json!({"labels": {"team": "b", STATES_LABEL: "true"}}), Some(Code::Forbidden)),
+        (json!({"labels": {"team": null}}), Some(Code::Forbidden)),
+        (json!({"annotations": {"owner": null}}), Some(Code::Forbidden)),
+        (json!({"finalizers": ["example.com/stay"]}), Some(Code::Forbidden)),
+        (json!({"ownerReferences": [owner]}), Some(Code::Forbidden)),
+        (json!({"labels": {STATES_LABEL: "true"}}), None),
+    ] {
+        let mut intent = annotate(&namespace);
+        intent.body = json!({"metadata": change});
+        assert_eq!(refusal(&reconciler, intent).await, expected, "{change}");
+    }
+}
+
 /// The contents of every file under `dir`. A running server may remove some meanwhile.
 fn contents(dir: &Path) -> Vec<u8> {
     let paths = fs::read_dir(dir).into_iter().flatten().flatten().map(|entry| entry.path());
@@ -167,7 +188,7 @@ pub async fn no_secret_reaches_the_store_the_logs_or_the_spans(it: &mut Installa
     let logs =
         it.services.iter().chain(&it.nats.servers).chain([&tail]).flat_map(|one| one.log().into_bytes());
     let places = [
-        ("the store", contents(&it.nats.store), PUBLIC),
+        ("the store", contents(&it.nats.store.join("kubebus-nats-0/var/lib/nats")), PUBLIC),
         ("the logs", logs.collect(), "shop/public"),
         ("the spans", it.telemetry.lock().clone(), "write.greeter"),
     ];

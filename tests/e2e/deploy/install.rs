@@ -1,9 +1,10 @@
 //! What Helm and the API server make of the chart, before any of it runs.
 
 use http::Method;
-use kubebus_sandbox::{Port, Sandbox};
+use kubebus_sandbox::{Port, Sandbox, eventually};
 use serde_json::{Value, json};
 
+use super::outage::{self, STATES_LABEL};
 use super::release::{NAMESPACE, Release, helm, source, template, text};
 use crate::harness::{Group, Suite};
 
@@ -12,6 +13,7 @@ pub fn register(suite: &mut Suite) {
         Group::new(Installed::start, |rig| &rig.sandbox)
             .exclusive(an_upgrade_keeps_passwords_and_certificates)
             .exclusive(the_api_server_accepts_the_chart_with_autoscaling)
+            .exclusive(an_upgrade_protects_a_namespace_that_is_not_labelled_yet)
             .exclusive(the_charts_pods_are_admitted_while_its_webhook_is_down),
     );
 }
@@ -50,11 +52,13 @@ impl Installed {
         for configuration in
             self.release.all(&["MutatingWebhookConfiguration", "ValidatingWebhookConfiguration"])
         {
-            let mut hook = configuration["webhooks"][0].clone();
-            hook["clientConfig"]["service"]["port"] = self.webhook.number().into();
+            let mut hooks = configuration["webhooks"].clone();
+            for hook in hooks.as_array_mut().unwrap() {
+                hook["clientConfig"]["service"]["port"] = self.webhook.number().into();
+            }
             let [version, kind, name] = ["/apiVersion", "/kind", "/metadata/name"]
                 .map(|field| text(configuration.pointer(field).unwrap()));
-            api.patch(version, kind, name, json!({"webhooks": [hook]})).await;
+            api.patch(version, kind, name, json!({"webhooks": hooks})).await;
         }
     }
 }
@@ -76,6 +80,29 @@ async fn an_upgrade_keeps_passwords_and_certificates(Installed { release, sandbo
     assert!(release.objects == upgraded.objects, "an upgrade changed a password or a certificate");
 }
 
+async fn an_upgrade_protects_a_namespace_that_is_not_labelled_yet(installed: &mut Installed) {
+    let sandbox = &installed.sandbox;
+    let api = sandbox.api();
+    // Nothing runs that could validate the states, or label their namespaces.
+    let name = "pps-reconciler.platform.kubebus.io";
+    api.delete("admissionregistration.k8s.io/v1", "ValidatingWebhookConfiguration", name).await;
+    for (namespace, label) in [("old", json!(null)), ("new", json!("true"))] {
+        api.create_namespace(namespace).await;
+        api.patch("v1", "Namespace", namespace, json!({"metadata": {"labels": {STATES_LABEL: label}}})).await;
+        eventually("a state", async || api.try_create(outage::state(namespace)).await).await;
+    }
+    installed.release = apply(sandbox, "upgrade").await;
+    installed.route_webhooks().await;
+
+    for (namespace, entry) in [("old", "\"listed-pods.pps"), ("new", "\"pods.pps")] {
+        eventually("a refusal", async || {
+            dry_run_pod(sandbox, &outage::pod(namespace)).await.is_err_and(|it| it.message.contains(entry))
+        })
+        .await;
+    }
+    dry_run_pod(sandbox, &outage::pod("default")).await.unwrap();
+}
+
 async fn the_api_server_accepts_the_chart_with_autoscaling(Installed { sandbox, .. }: &mut Installed) {
     let scaled =
         template(sandbox, &["--no-hooks", "--set=defaults.autoscaling.enabled=true"]).await.success();
@@ -90,6 +117,10 @@ async fn the_charts_pods_are_admitted_while_its_webhook_is_down(installed: &mut 
     let Installed { release, sandbox, .. } = &*installed;
     let restricted = json!({"metadata": {"labels": {"pod-security.kubernetes.io/enforce": "restricted"}}});
     sandbox.api().patch("v1", "Namespace", NAMESPACE, restricted).await;
+    for namespace in [NAMESPACE, "shop"] {
+        let labelled = json!({"metadata": {"labels": {STATES_LABEL: "true"}}});
+        sandbox.api().patch("v1", "Namespace", namespace, labelled).await;
+    }
     let pod = |namespace: &str, mut spec: Value| {
         // The StatefulSet controller would add this one.
         spec["volumes"].as_array_mut().unwrap().push(json!({"name": "store", "emptyDir": {}}));
@@ -98,7 +129,7 @@ async fn the_charts_pods_are_admitted_while_its_webhook_is_down(installed: &mut 
         json!({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec})
     };
     let elsewhere = pod("shop", json!({"containers": [{"name": "c", "image": "none"}], "volumes": []}));
-    kubebus_sandbox::eventually("the webhook to be in force", async || {
+    eventually("the webhook to be in force", async || {
         dry_run_pod(sandbox, &elsewhere)
             .await
             .is_err_and(|error| format!("{error:?}").contains("pods.pps.kubebus.io"))

@@ -4,9 +4,11 @@ mod confinement;
 mod grants;
 mod install;
 mod installation;
+mod outage;
 mod placement;
 mod platforms;
 mod release;
+mod reloading;
 mod rendering;
 mod shared_nats;
 
@@ -27,11 +29,14 @@ pub fn register(suite: &mut Suite) {
             .shared(confinement::a_worker_cannot_send_under_anothers_name)
             .shared(confinement::a_worker_reads_only_its_own_feeds)
             .shared(confinement::hash_checker_writes_only_mirror_pods)
+            .shared(confinement::pps_reconciler_changes_only_its_label_of_a_namespace)
+            .exclusive(outage::without_pps_reconciler_only_a_namespace_with_a_state_waits)
             .exclusive(confinement::no_secret_reaches_the_store_the_logs_or_the_spans),
     );
     install::register(suite);
     placement::register(suite);
     platforms::register(suite);
     shared_nats::register(suite);
+    reloading::register(suite);
     rendering::register(suite);
 }

@@ -49,6 +49,7 @@ pub struct Release {
 
 /// What a container starts with. Its volumes are directories, and every path into one is changed to suit.
 struct Container {
+    command: Vec<String>,
     args: Vec<String>,
     env: BTreeMap<String, String>,
 }
@@ -103,7 +104,7 @@ impl Release {
             secret => {
                 let data = self.data("Secret", text(&secret["name"]));
                 let file = |item: &Value| (text(&item["path"]).into(), data[text(&item["key"])].clone());
-                items(&secret["items"]).map(file).collect()
+                if secret["items"].is_null() { data } else { items(&secret["items"]).map(file).collect() }
             }
         };
         items(&volume["projected"]["sources"]).flat_map(project).collect()
@@ -142,6 +143,7 @@ impl Release {
             Some((text(&variable["name"]).into(), value))
         };
         Container {
+            command: items(&container["command"]).map(|word| changed(text(word))).collect(),
             args: items(&container["args"]).map(|arg| changed(text(arg))).collect(),
             env: items(&container["env"]).filter_map(variable).collect(),
         }
@@ -154,7 +156,7 @@ impl Release {
 
     /// Prepares a component's container. It has Kubernetes credentials only if its pod mounts a token.
     pub async fn launch(&self, sandbox: &Sandbox, component: &str, nats_url: &str) -> Launch {
-        let Container { args, mut env } =
+        let Container { args, mut env, .. } =
             self.container(component, component, &Self::root(sandbox, component), &[]);
         env.remove("KUBEBUS_HTTP_ADDR");
         env.insert("KUBEBUS_NATS_URL".into(), nats_url.into());
@@ -184,8 +186,8 @@ impl Release {
             let listeners = listeners.map(|(number, port)| (format!("\":{number}\""), format!("\"{port}\"")));
             let pod = format!("kubebus-nats-{index}");
             let changes = Vec::from_iter(listeners.chain(routes.clone()));
-            let Container { args, env } = self.container("nats", &pod, &store.join(&pod), &changes);
-            let launch = sandbox.command("nats-server", args).name(pod);
+            let Container { command, args, env } = self.container("nats", &pod, &store.join(&pod), &changes);
+            let launch = sandbox.command(&command[0], command[1..].iter().chain(&args)).name(pod);
             env.iter().fold(launch, |launch, (name, value)| launch.env(name, value)).spawn()
         };
         let servers: Vec<_> = ports.iter().enumerate().map(start).collect();

@@ -1,6 +1,7 @@
 //! The passes. They read from the caches, and confirm with a get before anything would be lost.
 
 mod generation;
+mod labelling;
 mod recording;
 mod target;
 
@@ -21,6 +22,7 @@ pub(crate) fn reconcile(cx: &Context, feeds: &Feeds) -> Result<Plan, Halt> {
     }
     match Reference::from_key(cx.key()) {
         Some(workload) => generation::reconcile(cx, feeds, &workload),
+        None if cx.key().name().is_empty() => labelling::reconcile(cx, feeds),
         None => recording::reconcile(cx, feeds),
     }
 }
