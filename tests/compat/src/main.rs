@@ -7,6 +7,7 @@ mod chart;
 mod examples;
 mod flags;
 mod json;
+mod pods;
 mod release;
 mod store;
 mod today;
@@ -32,7 +33,7 @@ const RELEASES: &[(u32, &str)] = &[
 #[derive(Parser)]
 #[command(name = "compat", bin_name = "cargo compat")]
 struct Args {
-    /// The parts to run [default: all]
+    /// The parts to run [default: all but pods]
     parts: Vec<Part>,
     /// Check against this release alone
     #[arg(long, value_name = "NUMBER")]
@@ -56,6 +57,8 @@ enum Part {
     Store,
     /// Its services run beside today's under load, through an upgrade and a rollback
     Upgrade,
+    /// Its chart upgrades to today's on a real kubelet; tests/real-node/run starts this part
+    Pods,
 }
 
 /// What a part has shown, or what it found broken.
@@ -70,6 +73,7 @@ impl Part {
             Self::Examples => examples::check(release, today).await,
             Self::Store => store::check(release, today).await,
             Self::Upgrade => upgrade::check(release, today).await,
+            Self::Pods => pods::check(release, today),
         }
     }
 }
@@ -83,7 +87,8 @@ async fn main() -> ExitCode {
 }
 
 async fn run(args: Args) -> Result<ExitCode, Box<dyn std::error::Error>> {
-    let parts = if args.parts.is_empty() { Part::value_variants() } else { &args.parts };
+    let unprivileged = Part::value_variants().iter().copied().filter(|part| !matches!(part, Part::Pods));
+    let parts = if args.parts.is_empty() { unprivileged.collect() } else { args.parts };
     let mut releases = Vec::new();
     for (number, commit) in RELEASES {
         if args.release.is_none_or(|wanted| wanted == *number) {
@@ -101,7 +106,7 @@ async fn run(args: Args) -> Result<ExitCode, Box<dyn std::error::Error>> {
     let mut summary = Vec::new();
     let mut code = ExitCode::SUCCESS;
     for release in &releases {
-        for part in parts {
+        for part in &parts {
             let title = format!("release {}: {}", release.number, format!("{part:?}").to_lowercase());
             eprintln!("\n== {title}");
             let began = Instant::now();

@@ -46,7 +46,9 @@ impl Stage {
     pub async fn start(&mut self, args: &[&str]) {
         let mut launch = self.sandbox.kubebus(args);
         if let Some(jaeger) = &self.jaeger {
-            launch = launch.env("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", jaeger.traces_endpoint());
+            launch = launch
+                .env("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", jaeger.traces_endpoint())
+                .env("OTEL_EXPORTER_OTLP_PROTOCOL", "grpc");
         }
         let service = launch.start().await;
         self.say(format!(

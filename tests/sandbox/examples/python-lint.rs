@@ -1,4 +1,4 @@
-//! Runs pinned ruff and mypy on `examples/python-worker`, installing them first if need be.
+//! Runs pinned ruff on all Python code, and mypy on `examples/python-worker`, installing them first if need be.
 
 use std::error::Error;
 use std::path::Path;
@@ -6,9 +6,10 @@ use std::process::{Command, ExitCode};
 
 use kubebus_sandbox::tools;
 
+const REAL_NODE: &str = "../../tests/real-node";
 const CHECKS: [(&str, &[&str]); 3] = [
-    ("ruff", &["format", "--check", "--no-cache"]),
-    ("ruff", &["check", "--no-cache"]),
+    ("ruff", &["format", "--check", "--no-cache", ".", REAL_NODE]),
+    ("ruff", &["check", "--no-cache", ".", REAL_NODE]),
     ("mypy", &["--cache-dir=/dev/null"]),
 ];
 

@@ -79,14 +79,14 @@ impl Jaeger {
     /// Starts it.
     pub async fn start(sandbox: &Sandbox) -> Self {
         let (query, otlp, others) = (Port::reserve(), Port::reserve(), [(); 5].map(|()| Port::reserve()));
-        let [admin, query_grpc, otlp_grpc, grpc, http] = &others;
+        let [admin, query_grpc, otlp_http, grpc, http] = &others;
         // Every listener is named, since each defaults to all interfaces.
         let listeners = [
             ("admin.http", admin),
             ("query.http-server", &query),
             ("query.grpc-server", query_grpc),
-            ("collector.otlp.http", &otlp),
-            ("collector.otlp.grpc", otlp_grpc),
+            ("collector.otlp.http", otlp_http),
+            ("collector.otlp.grpc", &otlp),
             ("collector.grpc-server", grpc),
             ("collector.http-server", http),
         ];
@@ -97,7 +97,7 @@ impl Jaeger {
             .arg("--memory.max-traces=20000")
             // It would otherwise trace itself, to the default OTLP port of this machine.
             .env("OTEL_TRACES_SAMPLER", "always_off")
-            .env("OTEL_EXPORTER_OTLP_ENDPOINT", format!("http://{otlp_grpc}"))
+            .env("OTEL_EXPORTER_OTLP_ENDPOINT", format!("http://{otlp}"))
             .spawn();
         let ready = format!("http://{admin}/");
         service.until("be ready", || http_get(&ready)).await;
@@ -109,9 +109,9 @@ impl Jaeger {
         format!("http://{}", self.query)
     }
 
-    /// The value for `OTEL_EXPORTER_OTLP_TRACES_ENDPOINT`. Jaeger takes no metrics.
+    /// The value for `OTEL_EXPORTER_OTLP_TRACES_ENDPOINT`, with gRPC as the protocol. Jaeger takes no metrics.
     pub fn traces_endpoint(&self) -> String {
-        format!("http://{}/v1/traces", self.otlp)
+        format!("http://{}", self.otlp)
     }
 
     /// The traces in which `service` has a span with these attributes.

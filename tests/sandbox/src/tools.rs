@@ -12,7 +12,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
-pub use self::optional::{cargo_build, faketime, helm, jaeger, prometheus, python};
+pub use self::optional::{cargo_build, faketime, helm, jaeger, kubelet, prometheus, python};
 
 /// A conda-forge package.
 #[derive(Clone, Copy, Debug)]
@@ -90,15 +90,18 @@ pub enum Error {
 /// `etcd`, `kube-apiserver`, `kube-controller-manager`, `kube-scheduler` and `kubectl`.
 pub fn kubernetes() -> Result<PathBuf, Error> {
     let name = format!("kubernetes-{}-etcd-{}", KUBERNETES_SERVER.version, ETCD.version);
-    conda(&name, &[KUBERNETES_SERVER, KUBERNETES_CLIENT, ETCD])
+    given_servers().map_or_else(|| conda(&name, &[KUBERNETES_SERVER, KUBERNETES_CLIENT, ETCD]), Ok)
 }
 
 /// `nats-server`.
 pub fn nats_server() -> Result<PathBuf, Error> {
-    go_install(
-        &format!("nats-server-{NATS_VERSION}"),
-        &format!("github.com/nats-io/nats-server/v2@v{NATS_VERSION}"),
-    )
+    let package = format!("github.com/nats-io/nats-server/v2@v{NATS_VERSION}");
+    given_servers().map_or_else(|| go_install(&format!("nats-server-{NATS_VERSION}"), &package), Ok)
+}
+
+/// A directory whose programs stand in for those of [`kubernetes`] and [`nats_server`].
+fn given_servers() -> Option<PathBuf> {
+    env::var_os("KUBEBUS_SERVERS_DIR").filter(|dir| !dir.is_empty()).map(PathBuf::from)
 }
 
 /// Installs conda-forge packages as the tool `name`, which must change when they do. Without a conda client

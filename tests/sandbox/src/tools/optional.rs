@@ -21,6 +21,12 @@ const HELM: Package = Package {
     build: "h519d9b9_0.conda",
     sha256: "3ffe57d53a8e727ac8c896efad0c2cd334bda2aa9d79332a0b63beccbbff693b",
 };
+const KUBERNETES_NODE: Package = Package {
+    name: "kubernetes-node",
+    version: "1.34.3",
+    build: "h6950dcc_0.conda",
+    sha256: "d1f62e267993e810823d9feecd9937b0295115d285a703e345630a9df4131c16",
+};
 const PYTHON: Package = Package {
     name: "python",
     version: "3.15.1",
@@ -50,6 +56,11 @@ pub fn faketime() -> Result<PathBuf, Error> {
 /// `helm`.
 pub fn helm() -> Result<PathBuf, Error> {
     conda(&format!("helm-{}", HELM.version), &[HELM])
+}
+
+/// `kubelet`, `kubeadm` and `kube-proxy`.
+pub fn kubelet() -> Result<PathBuf, Error> {
+    conda(&format!("kubelet-{}", KUBERNETES_NODE.version), &[KUBERNETES_NODE])
 }
 
 /// `prometheus` and `promtool`.
