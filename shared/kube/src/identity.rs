@@ -129,6 +129,9 @@ impl Identity {
         self.renewal.note(&uid);
         match &uid {
             Ok(_) => self.reachable.pass(),
+            Err(failure) if failure.code() == 401 => self.reachable.fail(format_args!(
+                "{failure}; renew the credentials in the kubeconfig or its files, which needs no restart"
+            )),
             Err(failure) => self.reachable.fail(format_args!("{failure}; retrying")),
         }
         if matches!(uid, Err(Failure::Timeout)) {

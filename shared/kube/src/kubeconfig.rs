@@ -138,7 +138,9 @@ fn proxy(
     let name = if server.scheme_str() == Some("http") { "HTTP_PROXY" } else { "HTTPS_PROXY" };
     let (source, url, exempt) = match (proxy_url, variable(name)) {
         (Some(url), _) => ("proxy-url", url, String::new()),
-        (None, Some(url)) if !is_loopback(server) => (name, url, variable("NO_PROXY").unwrap_or_default()),
+        (None, Some(url)) if !is_loopback(server) => {
+            (name, url, hosts_at_port(&variable("NO_PROXY").unwrap_or_default(), server))
+        }
         _ => return Ok(None),
     };
     let through = |url: &str, exempt: &str| Matcher::builder().all(url).no(exempt).build().intercept(server);
@@ -150,6 +152,17 @@ fn proxy(
         None => Err(format!("{source} is not an http://, https:// or socks5:// URL")),
         proxy => Ok(proxy),
     }
+}
+
+/// `NO_PROXY` without the server's port, which the matcher would take for a part of the host.
+fn hosts_at_port(no_proxy: &str, server: &Uri) -> String {
+    let usual = if server.scheme_str() == Some("http") { 80 } else { 443 };
+    let port = format!(":{}", server.port_u16().unwrap_or(usual));
+    let hosts = no_proxy.split(',').map(str::trim).map(|entry| match entry.strip_suffix(&port) {
+        Some(host) if entry.parse::<IpAddr>().is_err() => host.trim_matches(['[', ']']),
+        _ => entry,
+    });
+    Vec::from_iter(hosts).join(",")
 }
 
 #[cfg(test)]
@@ -171,6 +184,11 @@ mod tests {
             ("https://api.example.com:6443", "a, .example.com,", "direct"),
             ("https://10.1.2.3:6443", "10.0.0.0/8", "direct"),
             ("https://10.1.2.3:6443", "*", "direct"),
+            ("https://10.1.2.3:6443", "a, 10.1.2.3:6443", "direct"),
+            ("https://10.1.2.3:6443", "10.1.2.3:443", "http://proxy:3128/"),
+            ("https://api.example.com", "example.com:443", "direct"),
+            ("https://[fd00::1]:6443", "[fd00::1]:6443", "direct"),
+            ("https://[fd00::1:443]", "fd00::1:443", "direct"),
             ("https://127.0.0.1:6443", "", "direct"),
             ("https://[::1]:6443", "", "direct"),
             ("http://api.example.com", "", "direct"),

@@ -121,7 +121,7 @@ fn admin_certificate(sb: &Sandbox, seconds: u64) -> Certificate {
 /// Starts with a certificate that soon expires, and gives a new one once it has. `install` gives the user.
 async fn outlives_its_certificate(sb: &Sandbox, name: &str, install: impl Fn(Certificate) -> Value) {
     let up = pipeline(sb, name).kubeconfig(with_user(sb, install(admin_certificate(sb, 8)))).spawn();
-    up.logged("answered 401").await;
+    up.logged("answered 401: Unauthorized; renew the credentials").await;
     install(admin_certificate(sb, 3600));
     works(sb, &up).await;
 }

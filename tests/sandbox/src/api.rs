@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures::stream::BoxStream;
 use futures::{AsyncBufReadExt, StreamExt, future};
@@ -221,10 +222,27 @@ impl Api {
         body: Option<&Value>,
     ) -> Result<String, ApiError> {
         let failed = |code, message| ApiError { call: format!("{method} {path}"), code, message };
-        let request = http::Request::builder().method(&method).uri(path).header("content-type", media_type);
         let body = body.map(Value::to_string).unwrap_or_default().into_bytes();
-        let request = request.body(body).map_err(|error| failed(0, error.to_string()))?;
-        match tokio::time::timeout(PATIENCE, self.client.request_text(request)).await {
+        let answer = async {
+            loop {
+                let request =
+                    http::Request::builder().method(&method).uri(path).header("content-type", media_type);
+                match self
+                    .client
+                    .request_text(request.body(body.clone()).map_err(kube::Error::HttpError)?)
+                    .await
+                {
+                    // A kind's cache is loading, as after a change of its CRD. kubectl too would ask again.
+                    Err(kube::Error::Api(status))
+                        if status.code == 429 && status.message.contains("(re)initializing") =>
+                    {
+                        tokio::time::sleep(Duration::from_millis(100)).await;
+                    }
+                    answer => return answer,
+                }
+            }
+        };
+        match tokio::time::timeout(PATIENCE, answer).await {
             Ok(Ok(text)) => Ok(text),
             Ok(Err(kube::Error::Api(status))) => Err(failed(status.code, status.message)),
             Ok(Err(error)) => Err(failed(0, error.to_string())),

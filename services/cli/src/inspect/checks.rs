@@ -174,7 +174,9 @@ fn service(service: &Service, cluster: &str) -> Option<Finding> {
     let running = service.running().count();
     let logs = format!("read the log of {name}");
     Some(if running == 0 && CORE.contains(&name.as_str()) {
-        let fix = format!("start `kubebus {name}`, or correct --cluster");
+        let fix = format!(
+            "start `kubebus {name}`, or correct --cluster; if it is started, its log says what it waits for"
+        );
         Finding::problem("services", format!("no {name} is running for the cluster {cluster:?}"), fix)
     } else if running == 0 {
         service.replicas_in(State::Silent).next()?;

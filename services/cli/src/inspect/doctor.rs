@@ -23,8 +23,9 @@ pub async fn run(common: Common) -> Result<ExitCode, Error> {
             BusError::Config(_) => return Err(error.into()),
             BusError::OldServer(_) => "upgrade nats-server to 2.12 or newer",
             BusError::NoJetStream => "start nats-server with --jetstream",
-            BusError::Unreachable { .. } | BusError::Unauthorized { .. } | BusError::Nats(_) => {
-                "start NATS, or correct NATS_URL and the --nats-* flags"
+            BusError::Unauthorized { .. } => "correct the credentials in the --nats-* flags",
+            BusError::Unreachable { .. } | BusError::Nats(_) => {
+                "start NATS, or correct NATS_URL and the --nats-* flags; only a WebSocket port takes ws:// or wss://"
             }
             _ => "check that most NATS servers are up, and that this user may call $JS.API",
         };

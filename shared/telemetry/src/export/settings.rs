@@ -53,7 +53,7 @@ impl Settings {
         let protocol = setting("PROTOCOL").map_or("http/protobuf".into(), word);
         if !["grpc", "http/protobuf"].contains(&protocol.as_str()) {
             warnings.push(format!(
-                "OTLP is sent as http/protobuf, because {protocol:?} is neither that nor grpc"
+                "OTEL_EXPORTER_OTLP_PROTOCOL: OTLP is sent as http/protobuf, because {protocol:?} is neither that nor grpc"
             ));
         }
         if let Some(other) = setting("COMPRESSION").map(word).filter(|name| name != "gzip" && name != "none")
