@@ -1,10 +1,11 @@
 //! What a release has stored in NATS and in Kubernetes opens whole in today's build.
 //!
 //! The release works through the fault suite's workload. Then it stops, NATS restarts from its files, and
-//! today's build takes over while no input changes.
+//! today's build takes over while no input changes. Migrations are checked apart, so that nothing else may be written.
 
 mod client;
 mod holds;
+mod migration;
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -59,6 +60,7 @@ async fn script(runner: &Runner<'_>, old: &Path, new: &Path) -> Checked<String> 
         sandbox.api().list("v1", "Node", "").await.iter().all(|node| node["spec"]["taints"].is_null())
     })
     .await;
+    migration::label_nodes(runner, old, new).await;
     let records = audit_records(sandbox, old).await;
     let objects = steady_objects(sandbox).await;
     let messages = Client::connect(sandbox, "my-reader").await.feed_messages().await;
