@@ -99,14 +99,14 @@ impl Rig {
     }
 }
 
-/// Waits until two replicas of a worker hold half of the shards each, after which none has a reason to move.
-async fn shards_are_split(sb: &Sandbox, worker: &str) {
+/// Waits until a worker has so many replicas, all warm, that hold equal shares of the shards.
+async fn shards_are_split(sb: &Sandbox, worker: &str, replicas: usize) {
     let bus = connect(&sb.nats_url(), "probe", Role::Worker).await;
     let roster = Roster::follow(Bucket::of(&bus, &worker.parse().unwrap()));
-    eventually_eq("the shards of each replica", [SHARDS / 2; 2], async || {
+    eventually_eq("the shards of each replica", vec![SHARDS / replicas; replicas], async || {
         let view = roster.view().borrow().clone();
         let held = |member: &str| view.claims.values().filter(|claim| claim.entry.member == member).count();
-        Vec::from_iter(view.eligible().into_iter().map(held))
+        Vec::from_iter(view.active().filter(|(_, seen)| !seen.entry.cold).map(|(id, _)| held(id)))
     })
     .await;
 }
@@ -130,8 +130,10 @@ async fn each_key_has_one_owner_and_is_handed_over(Rig { sb, .. }: &Rig) {
         (passes, running)
     };
     let (first, _running) = start();
+    // Two cold replicas would split the shards, and move them again when one of them is warm before the other.
+    shards_are_split(sb, "sharded", 1).await;
     let (second, (leaving, left)) = start();
-    shards_are_split(sb, "sharded").await;
+    shards_are_split(sb, "sharded", 2).await;
 
     let keys = |log: &Log<(Key, String)>| BTreeSet::from_iter(log.lock().iter().map(|(key, _)| key.clone()));
     let forget = || [&first, &second].map(|log| log.lock().clear());
