@@ -16,6 +16,7 @@
 {{- if and (has $role (list "worker" "candidate")) $identity.rules }}
   {{- $publish = append $publish (print $bus "write." $name) }}
 {{- end }}
+{{- if eq $role "worker" }}{{ $publish = append $publish (print $bus "recorded." $name ".*") }}{{ end }}
 {{- range $identity.feeds }}
   {{- $id := include "kubebus.feedId" . }}
   {{- $publish = append $publish (print $bus "want." $name "." $id) }}
@@ -32,9 +33,9 @@
 {{- else if eq $role "operator" }}
   {{- /* `kubebus manifests check` has the identity `check`, and shares this user. */}}
   {{- $streams = list "*" }}
-  {{- $subscribe = append $subscribe (print $bus "inbox.check.>") }}
+  {{- $subscribe = concat $subscribe (list (print $bus "inbox.check.>") (print $bus "recorded.*.*")) }}
   {{- $publish = concat $publish (list "$JS.API.STREAM.LIST" "$JS.API.CONSUMER.LIST.*") }}
-  {{- range list "want.operator.*" "ask.operator.>" "hold.operator" "survey.check.hash-checker" }}
+  {{- range list "want.operator.*" "ask.operator.>" "hold.operator" "inbox.*.record" "survey.check.hash-checker" }}
     {{- $publish = append $publish (print $bus .) }}
   {{- end }}
 {{- else if has $role (list "watcher" "writer") }}

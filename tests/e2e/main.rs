@@ -18,6 +18,7 @@ mod layout;
 mod leader_pool;
 mod lease_renewer;
 mod observe;
+mod operators;
 mod pod_simulator;
 mod pps;
 mod sandbox;
@@ -43,6 +44,7 @@ fn main() -> ExitCode {
     deploy::register(&mut suite);
     connecting::register(&mut suite);
     cluster_aggregator::register(&mut suite);
+    operators::register(&mut suite);
     extend::register(&mut suite);
     foundation::register(&mut suite);
     crds::register(&mut suite);

@@ -13,7 +13,7 @@ mod feeds;
 mod objects;
 mod status;
 
-use kubebus_runtime::{Host, Worker};
+use kubebus_runtime::{Host, Worker, testing::Offline};
 
 pub use crds::crds;
 use feeds::Feeds;
@@ -40,10 +40,21 @@ enum Upstream {
     Absent,
 }
 
-/// Runs one replica until the host shuts down.
-pub async fn run(host: Host, options: Options) -> Result<(), kubebus_runtime::Error> {
+fn declare() -> (Worker, Feeds) {
     let mut worker = Worker::new("cluster-aggregator", env!("CARGO_PKG_VERSION"));
     let feeds = Feeds::declare(&mut worker);
+    (worker, feeds)
+}
+
+/// The worker with no server, to replay a recorded pass or to try it on objects in memory.
+pub fn offline(options: Options) -> Offline {
+    let (worker, feeds) = declare();
+    Offline::new(worker, move |cx| feeds.plan(cx, options.cluster_api_controller))
+}
+
+/// Runs one replica until the host shuts down.
+pub async fn run(host: Host, options: Options) -> Result<(), kubebus_runtime::Error> {
+    let (worker, feeds) = declare();
     let idleness = feeds.report_idleness();
     tokio::select! {
         ended = worker.run(host, move |cx| feeds.plan(cx, options.cluster_api_controller)) => ended,

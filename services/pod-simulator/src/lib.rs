@@ -6,7 +6,7 @@
 mod pod;
 
 use kubebus_runtime::{
-    Context, Error, Feed, Halt, Host, Metadata, NodeSelection, Object, Plan, Store, Worker,
+    Condition, Context, Error, Feed, Halt, Host, Metadata, NodeSelection, Object, Plan, Store, Worker,
 };
 use serde::Deserialize;
 
@@ -48,7 +48,7 @@ fn reconcile(
     let node = cx.get(nodes, &pod.spec.node_name.as_str().into())?;
     let is_alive = |node: &Object<Node>| {
         selection.selects(&node.name, &node.metadata.labels, &node.metadata.annotations)
-            && node.status.condition("Ready").is_none_or(|ready| ready == "True")
+            && node.status.conditions.get("Ready").is_none_or(Condition::is_true)
     };
     let Some(node) = node.filter(|node| is_alive(node)) else { return Ok(Plan::none()) };
 

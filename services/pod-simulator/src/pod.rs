@@ -1,7 +1,7 @@
 //! The life of a pod that has no containers behind it.
 
 use jiff::Timestamp;
-use kubebus_runtime::Owner;
+use kubebus_runtime::{Condition, Conditions, Owner};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -62,20 +62,7 @@ struct Gate {
 #[serde(default)]
 pub(crate) struct Status {
     phase: String,
-    conditions: Vec<Condition>,
-}
-
-#[derive(Default, Deserialize, PartialEq)]
-#[serde(default)]
-struct Condition {
-    r#type: String,
-    status: String,
-}
-
-impl Status {
-    pub fn condition(&self, name: &str) -> Option<&str> {
-        self.conditions.iter().find(|condition| condition.r#type == name).map(|condition| &*condition.status)
-    }
+    pub conditions: Conditions,
 }
 
 #[derive(Debug, PartialEq)]
@@ -105,7 +92,7 @@ impl Pod {
             }
             (None, "Pending") => Some(Step::Start),
             (None, "Running") if self.metadata.owner_references.iter().any(of_job) => Some(Step::Complete),
-            (None, "Running") if HEALTHY.iter().any(|name| self.status.condition(name) != Some("True")) => {
+            (None, "Running") if HEALTHY.iter().any(|name| !self.status.conditions.is_true(name)) => {
                 Some(Step::Restore)
             }
             _ => None,
@@ -117,33 +104,31 @@ impl Pod {
         let mut status = self.container_statuses(true, now);
         status["phase"] = "Running".into();
         status["startTime"] = json!(now);
-        status["conditions"] = self.turn(HEALTHY.into_iter().chain(gates), "True", now);
+        status["conditions"] = self.turn(HEALTHY.into_iter().chain(gates), true, now);
         json!({"status": status})
     }
 
     pub fn restored(&self, now: Timestamp) -> Value {
-        json!({"status": {"conditions": self.turn(HEALTHY, "True", now)}})
+        json!({"status": {"conditions": self.turn(HEALTHY, true, now)}})
     }
 
     /// The patch that makes the pod unready, if it is Ready.
     pub fn withdrawn(&self, now: Timestamp) -> Option<Value> {
-        let patch =
-            || json!({"status": {"conditions": self.turn(["ContainersReady", "Ready"], "False", now)}});
-        (self.status.condition("Ready") == Some("True")).then(patch)
+        let patch = || json!({"status": {"conditions": self.turn(["ContainersReady", "Ready"], false, now)}});
+        self.status.conditions.is_true("Ready").then(patch)
     }
 
     pub fn completed(&self, now: Timestamp) -> Value {
         let mut status = self.container_statuses(false, now);
         status["phase"] = "Succeeded".into();
-        status["conditions"] = self.turn(["ContainersReady", "Ready"], "False", now);
+        status["conditions"] = self.turn(["ContainersReady", "Ready"], false, now);
         json!({"status": status})
     }
 
     /// Those of the named conditions that must change. A strategic patch leaves the rest, and their times.
-    fn turn<'a>(&self, names: impl IntoIterator<Item = &'a str>, to: &str, now: Timestamp) -> Value {
-        let changing = names.into_iter().filter(|name| self.status.condition(name) != Some(to));
-        let condition = |name| json!({"type": name, "status": to, "lastTransitionTime": now, "reason": null, "message": null});
-        changing.map(condition).collect()
+    fn turn<'a>(&self, names: impl IntoIterator<Item = &'a str>, to: bool, now: Timestamp) -> Value {
+        let wanted = names.into_iter().map(|name| Condition::new(name, to, ""));
+        json!(self.status.conditions.transitions(wanted, now))
     }
 
     fn container_statuses(&self, running: bool, now: Timestamp) -> Value {
@@ -217,7 +202,7 @@ mod tests {
     #[test]
     fn restoring_touches_only_the_conditions_that_change() {
         let ready = json!({
-            "type": "Ready", "status": "True", "lastTransitionTime": "1970-01-01T00:00:00Z", "reason": null, "message": null,
+            "type": "Ready", "status": "True", "lastTransitionTime": "1970-01-01T00:00:00Z", "reason": "", "message": "",
         });
         let patch = pod(json!({}), "Running", "False").restored(Timestamp::UNIX_EPOCH);
         assert_eq!(patch, json!({"status": {"conditions": [ready]}}));

@@ -30,7 +30,7 @@ impl Admission for Admitter {
         if request.operation != "CREATE" || !request.sub_resource.is_empty() {
             return Ok(None);
         }
-        let Pod { metadata, .. } = read(&request.object, "pod")?;
+        let Pod { metadata, .. } = request.read()?;
         let Some(owner) = metadata.controller().map(|owner| &owner.reference) else { return Ok(None) };
         let candidates = match self.targeting(&request.namespace, owner) {
             Ok(candidates) => candidates,
@@ -58,9 +58,8 @@ impl Admission for Admitter {
         if !matches!(request.operation.as_str(), "CREATE" | "UPDATE") || !request.sub_resource.is_empty() {
             return Ok(());
         }
-        let state: State = read(&request.object, KIND)?;
-        let old =
-            (request.operation == "UPDATE").then(|| read::<State>(&request.old_object, KIND)).transpose()?;
+        let state: State = request.read()?;
+        let old = request.read_old::<State>()?;
         let old = old.as_ref().map(|old| &old.spec);
         // An unchanged spec is allowed even if it is invalid by now, so that finalizers can be removed.
         if old == Some(&state.spec) {
@@ -122,9 +121,4 @@ impl Admitter {
             tokio::time::timeout(GET_TIMEOUT, get).await.unwrap_or(Err("no answer from the writer".into()));
         answer.map_err(|cause| Refusal::Unknown(format!("cannot read {target}: {cause}; try again")))
     }
-}
-
-fn read<T: DeserializeOwned>(object: &Value, what: &str) -> Result<T, Refusal> {
-    T::deserialize(object)
-        .map_err(|error| Refusal::Invalid(format!("the request holds no valid {what}: {error}")))
 }

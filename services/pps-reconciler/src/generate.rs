@@ -1,6 +1,6 @@
 //! Decides what a workload's annotations mean for the PersistentPodState of its name.
 
-use kubebus_runtime::{Object, Owner};
+use kubebus_runtime::Object;
 use serde_json::{Value, json};
 
 use crate::objects::Reference;
@@ -85,11 +85,10 @@ fn items(list: &str) -> Vec<String> {
 }
 
 fn new_object(workload: &Object<Workload>, shape: Shape, spec: &Spec, restore: bool) -> Value {
-    let owner = Owner { controller: true, ..workload.as_owner() };
     let mut object = json!({
         "apiVersion": shape.api_version(),
         "kind": KIND,
-        "metadata": {"namespace": workload.namespace, "name": workload.name, "ownerReferences": [owner]},
+        "metadata": {"namespace": workload.namespace, "name": workload.name, "ownerReferences": [workload.as_controller()]},
     });
     // Merging leaves out the nulls.
     json_patch::merge(&mut object, &json!({"spec": spec.to_json(shape)}));

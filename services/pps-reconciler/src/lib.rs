@@ -28,8 +28,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use kubebus_runtime::{Host, Worker};
-use kubebus_webhook::{Certificate, CertificateError};
-use tokio::net::TcpListener;
+use kubebus_webhook::{Endpoint, serve_during};
 
 use crate::admit::Admitter;
 use crate::feeds::Feeds;
@@ -68,9 +67,7 @@ pub struct Error(#[from] Cause);
 #[derive(Debug, thiserror::Error)]
 enum Cause {
     #[error(transparent)]
-    Certificate(#[from] CertificateError),
-    #[error("cannot listen on --webhook-addr {0}: {1}")]
-    Listen(SocketAddr, #[source] std::io::Error),
+    Webhook(#[from] kubebus_webhook::Error),
     #[error(transparent)]
     Worker(#[from] kubebus_runtime::Error),
 }
@@ -86,37 +83,25 @@ pub async fn run(host: Host, options: Options) -> Result<(), Error> {
     let feeds = Arc::new(Feeds::declare(&mut worker, namespace, options.label_namespaces));
 
     let admitter = Admitter { feeds: feeds.clone(), worker: worker.handle() };
-    let stop = host.shutdown.child_token();
-    let serving = async {
-        if let Some((listener, certificate)) = endpoint {
-            kubebus_webhook::serve(listener, certificate, admitter, stop.clone()).await;
-        }
-    };
+    let shutdown = host.shutdown.clone();
+    let read = feeds.clone();
     let reconciling = async {
-        let _stop_serving = stop.clone().drop_guard();
-        let read = feeds.clone();
         tokio::select! {
             result = worker.run(host, move |cx| reconcile::reconcile(cx, &read)) => result,
             never = feeds.follow_whitelist() => match never {},
         }
     };
-    let ((), result) = tokio::join!(serving, reconciling);
-    Ok(result.map_err(Cause::Worker)?)
+    Ok(serve_during(endpoint, admitter, &shutdown, reconciling).await.map_err(Cause::Worker)?)
 }
 
-async fn endpoint(options: &Options) -> Result<Option<(TcpListener, Certificate)>, Cause> {
+async fn endpoint(options: &Options) -> Result<Option<Endpoint>, Cause> {
     let (Some(cert), Some(key)) = (&options.webhook_cert, &options.webhook_key) else {
         tracing::warn!(
             "no --webhook-cert: PersistentPodStates are kept up to date, but pods will not be pinned"
         );
         return Ok(None);
     };
-    let certificate = Certificate::load(cert, key).await?;
-    let address = options.webhook_addr;
-    let listener =
-        kubebus_runtime::telemetry::listen(address).await.map_err(|error| Cause::Listen(address, error))?;
-    tracing::info!(%address, "serving the admission webhooks");
-    Ok(Some((listener, certificate)))
+    Ok(Some(Endpoint::open(cert, key, options.webhook_addr).await?))
 }
 
 /// For fuzzing: whether a text is a valid list of custom workloads.

@@ -5,6 +5,7 @@
 
 mod doctor;
 mod kinds;
+mod misspelling;
 mod object;
 mod relay;
 mod room;

@@ -2,20 +2,9 @@
 
 use kubebus_bus::feed::Change;
 use kubebus_kube::{Failure, strip_managed_fields};
-use kubebus_protocol::{Feed, Op, Outline, codec};
+use kubebus_protocol::{Feed, Op, Outline, codec, secret::COPIES};
 use serde::Deserialize;
 use serde_json::{Map, Value, value::RawValue};
-
-/// Annotations in which well-known tools keep a copy of the whole object, or of a Secret's value.
-const COPIES: [&str; 7] = [
-    "kubectl.kubernetes.io/last-applied-configuration",
-    "banzaicloud.com/last-applied",
-    "kapp.k14s.io/original",
-    "kapp.k14s.io/original-diff",
-    "kopf.zalando.org/last-handled-configuration",
-    "objectset.rio.cattle.io/applied",
-    "openshift.io/token-secret.value",
-];
 
 /// A reader of Secrets' metadata must not get their values.
 fn strip_copies(feed: &Feed, metadata: Option<&mut Value>) {

@@ -1,12 +1,12 @@
 //! What `kubebus doctor` learns through the writer: whether RBAC and admission let the workers write.
 //!
-//! The question names workers and nothing else, so the asker cannot use it to act as one of them.
+//! The questions name only workers and rights, so the asker cannot use them to act as a worker.
 
-use std::time::Duration;
+use std::{collections::BTreeMap, time::Duration};
 
 use futures::future::try_join_all;
-use kubebus_kube::{Api, Failure};
-use kubebus_protocol::{Checkup, Code, Finding, Intent, Profile, Refusal, Rule};
+use kubebus_kube::{Api, Failure, Found};
+use kubebus_protocol::{Checkup, Code, Feed, Finding, Grant, Intent, Name, Refusal, Rule};
 use serde_json::Value;
 use tokio::time::Instant;
 
@@ -17,6 +17,8 @@ use crate::{
 
 const CALL_TIME: Duration = Duration::from_secs(12);
 const MAX_WORKERS: usize = 256;
+const MAX_GRANTS: usize = 128;
+const MAX_VERBS: usize = 8;
 
 pub(crate) async fn run((api, policy): (Api, Policy), mut checkup: Checkup) -> Result<Vec<Finding>, Refusal> {
     checkup.workers.sort();
@@ -30,7 +32,7 @@ pub(crate) async fn run((api, policy): (Api, Policy), mut checkup: Checkup) -> R
             continue;
         }
         let Some(profile) = policy.profile(worker) else { continue };
-        findings.extend(rights(&api, profile, user.as_deref()).await?);
+        findings.extend(rights(&api, worker, profile.grants, user.as_deref()).await?);
         if let Some(object) = profile.admission_probe {
             findings.extend(
                 probe(&api, Caller { worker, user, deadline: Instant::now() + CALL_TIME }, object()).await,
@@ -40,10 +42,51 @@ pub(crate) async fn run((api, policy): (Api, Policy), mut checkup: Checkup) -> R
     Ok(findings)
 }
 
-async fn rights(api: &Api, profile: &Profile, user: Option<&str>) -> Result<Option<Finding>, Refusal> {
-    let worker = profile.name;
+/// Checks the rights that workers declare in their code.
+pub(crate) async fn declared(
+    (api, policy): (Api, Policy),
+    workers: BTreeMap<Name, Vec<Grant>>,
+) -> Result<Vec<Finding>, Refusal> {
+    let mut findings = Vec::new();
+    for (worker, grants) in
+        workers.iter().filter(|(worker, _)| policy.check(worker).is_ok()).take(MAX_WORKERS)
+    {
+        let grants = Vec::from_iter(grants.iter().take(MAX_GRANTS));
+        let verbs =
+            grants.iter().map(|grant| Vec::from_iter(grant.verbs.iter().take(MAX_VERBS).map(String::as_str)));
+        let verbs = Vec::from_iter(verbs);
+        let rules = Vec::from_iter(grants.iter().zip(&verbs).map(|(grant, verbs)| Rule {
+            namespace: &grant.namespace,
+            ..Rule::new(verbs, &grant.group, &grant.resource)
+        }));
+        findings.extend(rights(&api, worker, &rules, policy.user(worker).as_deref()).await?);
+        for grant in grants {
+            findings.extend(misnamed(&api, worker, grant).await.filter(|new| !findings.contains(new)));
+        }
+    }
+    Ok(findings)
+}
+
+/// A right to a resource that does not exist can be granted, and allows nothing.
+async fn misnamed(api: &Api, worker: &Name, Grant { group, kind, resource, .. }: &Grant) -> Option<Finding> {
+    Feed::preferred(group, kind).validate().ok()?;
+    let Ok(Found::Served(served)) = api.look_up(group, "", kind).await else { return None };
+    let declared = resource.split('/').next()?;
+    (served.plural != declared).then(|| {
+        let message =
+            format!("{worker} calls the resource of {kind} {declared}, but it is {}", served.plural);
+        Finding::problem("rbac", message, "implement `Kind::plural` for its type, and print its values again")
+    })
+}
+
+async fn rights(
+    api: &Api,
+    worker: &Name,
+    grants: &[Rule<'_>],
+    user: Option<&str>,
+) -> Result<Option<Finding>, Refusal> {
     let reviews =
-        profile.grants.iter().flat_map(|grant| grant.verbs.iter().map(|verb| lack(api, user, verb, *grant)));
+        grants.iter().flat_map(|grant| grant.verbs.iter().map(|verb| lack(api, user, verb, *grant)));
     let who = user.unwrap_or("the writer's user");
     let lacks = match try_join_all(Vec::from_iter(reviews)).await {
         Ok(reviews) if reviews.is_empty() => return Ok(None),

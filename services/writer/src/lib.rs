@@ -21,7 +21,7 @@ use std::{sync::Arc, time::Duration};
 use kubebus_bus::{Claims, Host, Member, Role};
 pub use kubebus_kube::Error;
 use kubebus_kube::{Api, Identity};
-use kubebus_protocol::{Intent, Profile, Spread};
+use kubebus_protocol::{Intent, Profile, Spread, grant::GRANTS};
 pub use options::Options;
 
 use crate::{
@@ -63,6 +63,8 @@ pub async fn run_with(
 
     let policy = Policy::new(&options, kubernetes.allow_kinds, profiles);
     let for_doctor = (api.clone(), policy.clone());
+    let for_grants = for_doctor.clone();
+    let _checking_grants = bus.answer(GRANTS, move |grants| doctor::declared(for_grants.clone(), grants));
     let _answering = bus.answer("checkup", move |checkup| doctor::run(for_doctor.clone(), checkup));
     let (recorder, auditing) = Recorder::start(bus.clone(), options.audit_age);
     let (guards, alarms) = Guards::new(bus.clone(), options.guards.clone().with_defaults(profiles));

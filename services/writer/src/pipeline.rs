@@ -137,7 +137,10 @@ impl Pipeline {
             // These two come after the wait, so that they judge by the latest state.
             self.fence.check(worker, request.claim.as_ref()).await?;
             findings = self.guards.before(&self.executor, &self.earlier, &caller, intent).await?;
-            let outcome = self.call(&caller, request, &mut diff).await;
+            let mut outcome = self.call(&caller, request, &mut diff).await;
+            if let Ok(done) = &mut outcome {
+                done.held = intent.asks_hold.then(|| self.guards.is_held(worker));
+            }
             // An eviction's 429 is about one pod's disruption budget, not about the server's load.
             let throttled = outcome.as_ref().err().filter(|refusal| refusal.code == Code::Busy);
             slot.throttle = throttled.filter(|_| intent.subresource != "eviction").map(Refusal::retry_after);

@@ -29,12 +29,24 @@ pub struct Status {
 #[serde(default)]
 struct Details {
     name: String,
+    causes: Vec<Cause>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+struct Cause {
+    reason: String,
 }
 
 impl Status {
     /// Whether it is about an object. A 404 that is not may be about the kind, or may come from a proxy.
     pub fn names_an_object(&self) -> bool {
         !self.details.name.is_empty()
+    }
+
+    /// Whether an apply met a field that another manager owns.
+    pub fn is_field_conflict(&self) -> bool {
+        self.details.causes.iter().any(|cause| cause.reason == "FieldManagerConflict")
     }
 }
 

@@ -18,6 +18,9 @@ pub const MARK_INTERVAL: Duration = Duration::from_secs(2);
 /// Begins the detail of a feed that the watcher cannot publish for lack of room.
 #[doc(hidden)]
 pub const DOES_NOT_FIT: &str = "it does not fit in NATS's store";
+/// In the detail of a feed whose kind may be misspelt, this comes before the suggestion.
+#[doc(hidden)]
+pub const DID_YOU_MEAN: &str = "did you mean";
 /// How long a feed may go without a mark before it is stalled.
 pub const STALL_AFTER: Duration = Duration::from_secs(15);
 

@@ -108,6 +108,12 @@ pub struct Intent {
     /// Lets an apply take fields from other managers.
     #[serde(default, skip_serializing_if = "is_default")]
     pub force: bool,
+    /// Says that the body of a create or an apply is all that the worker sets on the object.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub whole: bool,
+    /// Asks for [`Done::held`](crate::Done::held) in the reply.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub asks_hold: bool,
     /// Asks for the resulting object in the reply. A get always has it.
     #[serde(default, skip_serializing_if = "is_default")]
     pub return_object: bool,
@@ -196,6 +202,12 @@ impl Intent {
     /// Lets an apply take fields from other managers.
     pub fn force(self) -> Self {
         Self { force: true, ..self }
+    }
+
+    /// Says that the body of this create or apply is all that the worker sets on the object. A whole apply
+    /// removes what the worker set earlier and now leaves out, even if a create or a patch set it.
+    pub fn whole(self) -> Self {
+        Self { whole: true, ..self }
     }
 
     /// Asks for the resulting object in the reply.

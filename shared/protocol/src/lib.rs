@@ -9,6 +9,7 @@ pub mod diff;
 pub mod feed;
 #[cfg(test)]
 mod golden;
+pub mod grant;
 pub mod guard;
 pub mod header;
 pub mod inspect;
@@ -18,7 +19,9 @@ pub mod names;
 pub mod path;
 pub mod pool;
 pub mod profile;
+pub mod recording;
 pub mod reply;
+pub mod secret;
 pub mod selector;
 pub mod shard;
 pub mod subjects;
@@ -27,6 +30,7 @@ pub mod weight;
 
 pub use diff::Diff;
 pub use feed::{Feed, FeedId, FeedState, Mark, Op, Outline, Want};
+pub use grant::Grant;
 pub use guard::{Fight, HeldBy, Hold, Order};
 pub use inspect::{Checkup, Finding};
 pub use intent::{Cause, Intent, PatchType, Request, Target, Verb};

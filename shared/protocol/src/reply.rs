@@ -77,6 +77,12 @@ pub struct Done {
     /// What the write would change, for a shadow that asked for the object.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub diff: Option<Diff>,
+    /// Set by the dry run of a whole apply, if the real one would change nothing.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub unchanged: bool,
+    /// Whether the worker's writes are stopped, if the intent asked.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub held: Option<bool>,
 }
 
 /// Why a request was refused.
@@ -116,6 +122,8 @@ pub enum Code {
     Fight,
     /// The deadline passed. A write may have landed.
     Timeout,
+    /// An apply without `force` would change a field that another manager owns. The message names both.
+    FieldConflict,
     /// A server could not be reached or failed. A write may have landed. A code from a later release
     /// reads as this one.
     #[serde(other)]

@@ -78,6 +78,17 @@ impl Subjects {
         self.scoped(format_args!("ask.{asker}.{service}.{question}"))
     }
 
+    /// Where an operator sends an [`Interest`](crate::recording::Interest). It is in the worker's inbox, which
+    /// every worker may subscribe to.
+    pub fn record(&self, worker: &Name) -> String {
+        format!("{}.record", self.inbox(worker))
+    }
+
+    /// Where `worker` sends the passes of the recording `id`.
+    pub fn recorded(&self, worker: &Name, id: &Name) -> String {
+        self.scoped(format_args!("recorded.{worker}.{id}"))
+    }
+
     /// Where an operator sends an [`Order`](crate::guard::Order).
     pub fn hold(&self) -> String {
         self.scoped(format_args!("hold.{}", crate::guard::OPERATOR))

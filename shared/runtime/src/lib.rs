@@ -35,11 +35,13 @@
 //! | Declare and run a worker | [`Worker`], [`Feed`], [`Process`] |
 //! | Read | [`Context`], [`Store`], [`Object`] |
 //! | Write | [`Plan`], [`Intent`] |
+//! | Own children, keep a status, clean up | [`Worker::manage`], [`Plan::children`], [`Program`] |
+//! | Test without servers | [`testing`] |
 //! | Await, or remember between passes | [`Reconcile`] |
 //! | Reach the worker from outside a pass | [`Handle`] |
 //! | Have one leader | [`election`] |
 //!
-//! `docs/writing-a-worker.md` is a tutorial, and `examples/rust-worker` its code.
+//! `docs/writing-a-worker.md` and `docs/writing-an-operator.md` are tutorials, and `examples` has their code.
 
 // Each of these uses only those above it.
 mod model;
@@ -54,11 +56,13 @@ mod pass;
 
 mod api;
 
+pub mod testing;
+
 pub mod election;
 
 mod support;
 
-pub use api::{Declaration, Error, Handle, Process, Worker};
+pub use api::{Declaration, Error, Handle, Process, Program, Worker};
 pub use cache::{Data, FeedSet, StandaloneStore, Store};
 #[doc(inline)]
 pub use kubebus_bus::{Bus, Host, Role};
@@ -71,7 +75,10 @@ pub use kubebus_protocol::{
 };
 #[doc(inline)]
 pub use kubebus_telemetry::metrics;
-pub use model::{Halt, Key, Metadata, Object, Owner, Plan, Unknown};
+pub use model::{
+    Condition, Conditions, Desired, FullMetadata, Halt, Key, Kind, Managed, Metadata, Object, Owner, Plan,
+    Unknown, Version,
+};
 pub use pass::{Context, Reconcile};
 pub use write::Writer;
 // Usable, but not meant for authors: what the built-in workers need, and the earlier paths of items above.
@@ -80,5 +87,6 @@ pub use {
     cache::StandaloneStore as Followed,
     election::{Candidate, Leadership, Phase, Pool, PoolStatus, Tenure, pools},
     kubebus_bus as bus, kubebus_protocol as protocol, kubebus_telemetry as telemetry,
+    model::json,
     support::{NodeSelection, Survey},
 };

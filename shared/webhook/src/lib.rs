@@ -1,8 +1,9 @@
 //! An HTTPS server for a mutating and a validating admission webhook.
 //!
-//! Implement [`Admission`], load a [`Certificate`], and call [`serve`].
+//! Implement [`Admission`], open an [`Endpoint`], and call [`serve_during`].
 
 mod certificate;
+mod endpoint;
 mod review;
 #[cfg(test)]
 mod tests;
@@ -22,6 +23,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 pub use self::certificate::{Certificate, Error as CertificateError};
+pub use self::endpoint::{Endpoint, Error, serve_during};
 pub use self::review::{Admission, Refusal, Request};
 
 const MAX_CONNECTIONS: usize = 512;

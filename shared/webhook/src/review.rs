@@ -15,7 +15,7 @@ use axum::{Json, Router};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use http_body_util::{BodyExt, LengthLimitError, Limited};
 use kubebus_telemetry::conventions::observe_request;
-use serde::Deserialize;
+use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 use tokio::sync::Semaphore;
 
@@ -50,6 +50,24 @@ pub struct Request {
     /// The object that an update replaces.
     #[serde(default)]
     pub old_object: Value,
+}
+
+impl Request {
+    /// Decodes [`Self::object`].
+    pub fn read<T: DeserializeOwned>(&self) -> Result<T, Refusal> {
+        decode(&self.object)
+    }
+
+    /// Decodes [`Self::old_object`], if this is an update.
+    pub fn read_old<T: DeserializeOwned>(&self) -> Result<Option<T>, Refusal> {
+        (self.operation == "UPDATE").then(|| decode(&self.old_object)).transpose()
+    }
+}
+
+fn decode<T: DeserializeOwned>(object: &Value) -> Result<T, Refusal> {
+    let kind = object["kind"].as_str().unwrap_or("object");
+    serde_path_to_error::deserialize(object)
+        .map_err(|error| Refusal::Invalid(format!("the request holds no valid {kind}: {error}")))
 }
 
 /// Why a request is not allowed.

@@ -7,7 +7,7 @@ mod installation;
 mod outage;
 mod placement;
 mod platforms;
-mod release;
+pub mod release;
 mod reloading;
 mod rendering;
 mod shared_nats;

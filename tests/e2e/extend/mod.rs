@@ -23,7 +23,7 @@ pub fn register(suite: &mut Suite) {
     tutorial::register(suite);
 }
 
-fn example(path: &str) -> PathBuf {
+pub fn example(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../../examples").join(path)
 }
 
@@ -52,6 +52,6 @@ impl Rig {
 }
 
 /// Builds or installs a program, without holding up the other scenarios.
-async fn prepared(prepare: fn() -> Result<PathBuf, tools::Error>) -> PathBuf {
+pub async fn prepared(prepare: fn() -> Result<PathBuf, tools::Error>) -> PathBuf {
     tokio::task::spawn_blocking(prepare).await.unwrap().unwrap()
 }

@@ -55,10 +55,16 @@ async fn the_example_is_its_own_workspace_and_declares_the_dependencies_that_it_
     let dependencies = |metadata: &Value, name: &str| {
         let package = metadata["packages"].as_array().unwrap().iter().find(|package| package["name"] == name);
         let listed = package.unwrap()["dependencies"].as_array().unwrap();
-        Vec::from_iter(listed.iter().map(|listed| (listed["name"].clone(), listed["path"].clone())))
+        let listed = listed.iter().filter(|listed| listed["kind"].is_null());
+        Vec::from_iter(listed.map(|listed| (listed["name"].clone(), listed["path"].clone())))
     };
-    let outside = metadata(&example("rust-worker/Cargo.toml"));
     let inside = metadata(&example("../Cargo.toml"));
-    assert_ne!(outside["workspace_root"], inside["workspace_root"]);
-    assert_eq!(dependencies(&outside, "my-pod-counter"), dependencies(&inside, "kubebus-tutorial"));
+    for (folder, name, builder) in [
+        ("rust-worker", "my-pod-counter", "kubebus-tutorial"),
+        ("website-operator", "my-website", "kubebus-website"),
+    ] {
+        let outside = metadata(&example(folder).join("Cargo.toml"));
+        assert_ne!(outside["workspace_root"], inside["workspace_root"]);
+        assert_eq!(dependencies(&outside, name), dependencies(&inside, builder));
+    }
 }

@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, time::Duration};
 use async_nats::jetstream::stream::{Info, PeerInfo, StorageType};
 use kubebus_protocol::{
     Finding,
-    feed::DOES_NOT_FIT,
+    feed::{DID_YOU_MEAN, DOES_NOT_FIT},
     member::{FAILING, IMPAIRED},
     shard::SHARDS,
 };
@@ -225,7 +225,16 @@ fn replica_troubles(service: &Service) -> impl Iterator<Item = Finding> {
 
 fn feed(feed: &FeedStatus) -> Option<Finding> {
     let message = format!("feed {} is {}: {}", feed.name(), feed.state, feed.detail);
+    // The watcher checks the kinds of the built-in workers, some of which are optional.
+    let is_outside =
+        |reader: &String| kubebus_profiles::BUILT_IN.iter().all(|profile| profile.name != reader);
     Some(match feed.state {
+        "forbidden" if feed.detail.contains(DID_YOU_MEAN) => {
+            Finding::problem("feeds", message, format!("correct the feed in {}", feed.readers.join(" and ")))
+        }
+        "not-served" if feed.readers.iter().any(is_outside) => {
+            Finding::warning("feeds", message, "install its CRD, or check the feed's apiVersion and kind")
+        }
         "forbidden" => Finding::problem(
             "rbac",
             message,

@@ -1,9 +1,9 @@
 //! `kubebus doctor`: gathers findings from NATS, the bus's own state, the watcher and the writer.
 
-use std::process::ExitCode;
+use std::{collections::BTreeMap, process::ExitCode};
 
 use kubebus_bus::{Bus, Error as BusError};
-use kubebus_protocol::{Checkup, Finding, inspect::Level};
+use kubebus_protocol::{Checkup, Finding, Grant, grant::GRANTS, inspect::Level};
 
 use super::{
     Common, Format, checks, count,
@@ -79,7 +79,28 @@ async fn examine(bus: &Bus, findings: &mut Vec<Finding>) -> Result<(), BusError>
     let (kinds, rights) =
         tokio::join!(ask("watcher", "crds", "CRDs and webhooks"), ask("writer", "rbac", "RBAC"));
     findings.extend(kinds.into_iter().chain(rights));
+    findings.extend(declared_rights(bus, &snapshot).await);
     Ok(())
+}
+
+/// Has the writer check the rights that workers declare in their code.
+async fn declared_rights(bus: &Bus, snapshot: &Snapshot) -> Vec<Finding> {
+    let mut workers = BTreeMap::<&str, Vec<Grant>>::new();
+    for service in &snapshot.services {
+        // Replicas differ during an upgrade.
+        let lists = service.running().filter_map(|replica| replica.details.get(GRANTS));
+        for grant in lists.flat_map(|text| serde_json::from_str::<Vec<Grant>>(text).unwrap_or_default()) {
+            let grants = workers.entry(&service.name).or_default();
+            grants.extend(Some(grant).filter(|grant| !grants.contains(grant)));
+        }
+    }
+    if workers.is_empty() {
+        return Vec::new();
+    }
+    bus.ask("writer", GRANTS, &workers).await.unwrap_or_else(|error| {
+        let message = format!("cannot check the rights that workers declare: {error}");
+        vec![Finding::warning("rbac", message, "run this again once a writer of this release is up")]
+    })
 }
 
 fn page(findings: &[Finding]) -> Page {

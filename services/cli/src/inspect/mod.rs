@@ -3,6 +3,7 @@
 mod checks;
 mod doctor;
 pub mod print;
+mod record;
 mod snapshot;
 mod status;
 mod streams;
@@ -28,6 +29,8 @@ pub enum Command {
     Tail(tail::Options),
     /// Explain the recent writes to an object
     Why(why::Options),
+    /// Save the next passes of one key, for a test to replay
+    Record(record::Options),
     /// Check NATS, RBAC, CRDs and webhooks, and say how to fix what is wrong
     Doctor(Common),
     /// Print a shell's completion script
@@ -67,6 +70,7 @@ pub async fn run(command: Command, cli: fn() -> clap::Command) -> Result<ExitCod
         Command::Status(options) => status::run(options).await,
         Command::Tail(options) => tail::run(options).await,
         Command::Why(options) => why::run(options).await,
+        Command::Record(options) => record::run(options).await,
         Command::Doctor(common) => doctor::run(common).await,
         Command::Completions { shell } => {
             let mut script = Vec::new();

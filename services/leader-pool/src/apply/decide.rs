@@ -6,9 +6,10 @@
 use kubebus_runtime::{
     Intent, Target, Verb,
     election::Pool,
+    json::{content, replacing},
     protocol::{names::sha256_hex, pool::TERM_ANNOTATION},
 };
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 
 use super::manifest::contains_objects;
 
@@ -46,14 +47,6 @@ fn against(verb: Verb, live: &Value, body: Value) -> Intent {
         .against(metadata(live, "uid"), metadata(live, "resourceVersion"))
 }
 
-/// An object less what changes without anyone editing it.
-pub(crate) fn content(object: &Value) -> Value {
-    let mut content = object.clone();
-    content.as_object_mut().map(|fields| fields.remove("status"));
-    content.get_mut("metadata").and_then(Value::as_object_mut).map(|fields| fields.remove("resourceVersion"));
-    content
-}
-
 /// Whether `live` has all that `wanted` sets. Lists must be equally long, as a patch replaces them whole.
 fn contains(live: &Value, wanted: &Value) -> bool {
     match (live, wanted) {
@@ -70,15 +63,6 @@ fn contains(live: &Value, wanted: &Value) -> bool {
 fn field_names(value: &Value) -> Value {
     let fields = value.as_object().into_iter().flatten();
     Value::Object(fields.map(|(name, value)| (name.clone(), field_names(value))).collect())
-}
-
-/// Makes a merge patch remove the fields in `old` that it does not set.
-fn remove_dropped(patch: &mut Map<String, Value>, old: &Value) {
-    for (name, inner) in old.as_object().into_iter().flatten() {
-        if let Value::Object(fields) = patch.entry(name).or_insert(Value::Null) {
-            remove_dropped(fields, inner);
-        }
-    }
 }
 
 impl Leader<'_> {
@@ -156,10 +140,7 @@ impl Leader<'_> {
             (false, _) => "its manifest changed".into(),
         };
         let old = annotation(live, FIELDS_ANNOTATION).and_then(|fields| serde_json::from_str(fields).ok());
-        if let (Some(patch), Some(old)) = (wanted.as_object_mut(), old) {
-            remove_dropped(patch, &old);
-        }
-        Ok(Some(against(Verb::Patch, live, wanted).because(reason)))
+        Ok(Some(against(Verb::Patch, live, replacing(&old.unwrap_or_default(), wanted)).because(reason)))
     }
 
     /// The write for an object that no manifest was found to ask for. Unless it may be pruned, it is

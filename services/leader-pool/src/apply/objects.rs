@@ -10,13 +10,14 @@ use kubebus_runtime::{
     Code, Done, Feed, FeedState, Intent, Key, Object, Refusal, StandaloneStore, Target, Verb, Writer,
     bus::Bus,
     election::{Leadership, Pool},
+    json::content,
     protocol::{Cause, Request, pool::MAX_KINDS},
 };
 use serde_json::Value;
 use tokio::sync::watch;
 
 use super::{
-    decide::{Leader, POOL_LABEL, content, metadata},
+    decide::{Leader, POOL_LABEL, metadata},
     manifest::Manifest,
 };
 use crate::VERSION;

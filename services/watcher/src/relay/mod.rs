@@ -19,6 +19,7 @@ use self::{
     output::Output,
 };
 use crate::{
+    misspelling::{Verdict, is_built_in, judge},
     room::Room,
     source::{Event, Page, Pager, Source},
     wants::Wanted,
@@ -160,6 +161,15 @@ impl Relay<'_> {
 
     async fn await_installation(&mut self) -> Result<Outcome<Source>, Error> {
         let Self { api, feed, .. } = *self;
+        let groups = match self.ask(api.groups()).await {
+            // Only a suggestion would be lost.
+            Err(Error::Api(_)) if !is_built_in(&feed.group) => Vec::new(),
+            groups => groups?,
+        };
+        let detail = match judge(&groups, feed) {
+            Verdict::Misspelt(why) => return Ok(Outcome::Unusable(FeedState::Forbidden, why)),
+            Verdict::Absent(detail) => detail,
+        };
         let stored = self.output.begin_listing().await?;
         let doubted_until = Instant::now() + ABSENCE_TO_EMPTY;
         while !stored.is_empty() && Instant::now() < doubted_until {
@@ -169,7 +179,7 @@ impl Relay<'_> {
             }
         }
         self.output.publish_deletions(stored).await?;
-        self.output.declare(FeedState::NotServed, "the kind is not installed".into()).await?;
+        self.output.declare(FeedState::NotServed, detail).await?;
         while self.ask(api.look_up(&feed.group, &feed.version, &feed.kind)).await? == Found::Absent {
             self.output.marking(sleep(DISCOVERY_POLL)).await?;
         }

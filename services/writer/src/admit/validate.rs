@@ -24,6 +24,13 @@ pub(crate) fn validate(intent: &Intent) -> Result<(), Refusal> {
         !target.name.is_empty() || (*verb == Verb::Create && subresource.is_empty()),
         "the target has no name",
     )?;
+    require(
+        !intent.whole
+            || (matches!(verb, Verb::Create | Verb::Apply)
+                && subresource.is_empty()
+                && !target.name.is_empty()),
+        "only a create or an apply of a named object can be whole",
+    )?;
     if needs_preconditions(intent) && !intent.dry_run {
         // Both are needed. With only a stale resourceVersion, a replace would re-create a deleted object.
         let given = !uid.is_empty() && !resource_version.trim_start_matches('0').is_empty();
@@ -96,6 +103,8 @@ mod tests {
             intent(Verb::Create, json!({"metadata": {"name": "b"}})),
             intent(Verb::Patch, json!({"metadata": null})),
             intent(Verb::Patch, json!([])),
+            intent(Verb::Patch, json!({})).whole(),
+            intent(Verb::Apply, json!({})).subresource("status").whole(),
             intent(Verb::Replace, json!("text")),
         ];
         for intent in refused {

@@ -13,7 +13,7 @@ use serde::Deserialize;
 use serde_json::Value;
 use tokio::time::Instant;
 
-use super::{events, request::call_for};
+use super::{events, request::call_for, whole};
 use crate::classify::has_fields;
 
 const REVIEW_KEPT: Duration = Duration::from_secs(30);
@@ -31,6 +31,11 @@ pub(crate) struct Caller<'a> {
 }
 
 impl Caller<'_> {
+    /// Its name in `managedFields`.
+    pub fn manager(&self) -> String {
+        format!("kubebus-{}", self.worker)
+    }
+
     pub fn time_left(&self) -> Duration {
         self.deadline.saturating_duration_since(Instant::now())
     }
@@ -60,11 +65,14 @@ fn refusal(failure: Failure) -> Refusal {
         403 => Code::Forbidden,
         404 if status.names_an_object() => Code::NotFound,
         409 if status.reason == "AlreadyExists" => Code::AlreadyExists,
+        409 if status.is_field_conflict() => Code::FieldConflict,
         409 => Code::Conflict,
         413 => Code::TooLarge,
         429 => Code::Busy,
         504 => Code::Timeout,
         400 | 405 | 406 | 415 | 422 => Code::Invalid,
+        // This is how the API server refuses an apply that has an unknown field, or a value of the wrong type.
+        500 if status.message.starts_with("failed to create typed patch object") => Code::Invalid,
         _ => Code::Unavailable,
     };
     let pause = status.retry_after.or((code == Code::Busy).then_some(DEFAULT_PAUSE));
@@ -144,6 +152,15 @@ impl Executor {
 
     /// As [`Self::run`], with the body of the API server's answer.
     pub async fn exchange(&self, caller: &Caller<'_>, intent: &Intent) -> Result<(Done, Bytes), Refusal> {
+        match intent.verb {
+            Verb::Create if intent.whole => Box::pin(whole::create(self, caller, intent)).await,
+            Verb::Apply if intent.whole => Box::pin(whole::apply(self, caller, intent)).await,
+            _ => self.call(caller, intent).await,
+        }
+    }
+
+    /// Makes one call to the API server.
+    pub(super) async fn call(&self, caller: &Caller<'_>, intent: &Intent) -> Result<(Done, Bytes), Refusal> {
         let target = &intent.target;
         let resource = self.resource(intent).await?;
         if intent.return_object && intent.verb != Verb::Get {
@@ -155,7 +172,7 @@ impl Executor {
             path = format!("{path}/{}", intent.subresource);
         }
         let when = |condition, value| if condition { value } else { "" };
-        let manager = format!("kubebus-{}", caller.worker);
+        let manager = caller.manager();
         // The server gets the same deadline, so that a write does not land long after its worker has moved on.
         let timeout = format!("{}ms", caller.time_left().as_millis().max(1));
         let parameters = query(&[

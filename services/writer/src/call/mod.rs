@@ -5,6 +5,7 @@ mod earlier;
 mod events;
 mod execute;
 mod request;
+mod whole;
 
 pub(crate) use earlier::EarlierVersions;
 pub(crate) use execute::{Caller, Executor};

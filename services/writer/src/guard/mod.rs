@@ -95,6 +95,10 @@ impl Guards {
         self.state.lock().admit(worker, intent, Instant::now())
     }
 
+    pub fn is_held(&self, worker: &Name) -> bool {
+        self.state.lock().hold(worker).is_some()
+    }
+
     /// The last check of an intent whose turn has come.
     pub async fn before(
         &self,

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use kubebus_protocol::{Code, HeldBy, Intent, Name, Refusal, Verb, guard::Report};
+use kubebus_protocol::{Code, HeldBy, Hold, Intent, Name, Refusal, Verb, guard::Report};
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
@@ -55,9 +55,13 @@ impl State {
         }
     }
 
+    pub fn hold(&self, worker: &Name) -> Option<&Hold> {
+        self.stored.get(worker).or(self.unsaved.get(worker))
+    }
+
     /// Refuses a write from a worker that is stopped.
     pub fn check_hold(&self, worker: &Name, intent: &Intent) -> Result<(), Refusal> {
-        match self.stored.get(worker).or(self.unsaved.get(worker)) {
+        match self.hold(worker) {
             Some(hold) if intent.is_write() && !(hold.by == HeldBy::Breaker && keeps_a_lease(intent)) => {
                 Err(Refusal::new(Code::Held, hold.explain(worker)).after(HELD_WAIT))
             }

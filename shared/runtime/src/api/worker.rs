@@ -3,13 +3,14 @@
 use std::{convert::Infallible, sync::Arc};
 
 use kubebus_bus::{Claims, Host, Member, Role};
-use kubebus_protocol::{Feed, Spread, feed::Invalid};
+use kubebus_protocol::{Feed, Spread, feed::Invalid, grant::GRANTS};
+use serde_json::Value;
 
-use super::{fitness, handle::Handle};
+use super::{admission::Hooks, declaration::Declaration, fitness, grants::Grants, handle::Handle};
 use crate::{
-    cache::{AnyCache, Data, FeedSet, Registry, Shape, Store, UNUSED_FOR},
-    model::{Halt, Key, Object, Plan},
-    pass::{Context, Dispatcher, Reconcile},
+    cache::{AnyCache, Data, Registry, UNUSED_FOR},
+    model::{Halt, Plan},
+    pass::{Context, Dispatcher, Reconcile, Recorder, Replica, Upkeep},
     write::Writer,
 };
 
@@ -25,7 +26,7 @@ pub enum Error {
     Bus(#[from] kubebus_bus::Error),
 }
 
-struct Pure<F>(F);
+pub(super) struct Pure<F>(pub F);
 
 impl<F: Fn(&Context) -> Result<Plan, Halt> + Send + Sync + 'static> Reconcile for Pure<F> {
     type Memory = ();
@@ -37,85 +38,16 @@ impl<F: Fn(&Context) -> Result<Plan, Halt> + Send + Sync + 'static> Reconcile fo
 
 /// A worker being declared.
 pub struct Worker {
-    name: String,
+    pub(super) name: String,
     version: String,
-    registry: Arc<Registry>,
+    pub(crate) registry: Arc<Registry>,
     concurrency: usize,
-    declared: Vec<Arc<dyn AnyCache>>,
-    sweeps: Vec<Box<dyn Fn() + Send + Sync>>,
-}
-
-/// A feed or a set of feeds being declared. `T` is a narrow struct with only the fields that the worker
-/// reads; it must be `Deserialize + PartialEq`.
-///
-/// ```
-/// use kubebus_runtime::{Feed, Key, Metadata, Worker};
-///
-/// #[derive(serde::Deserialize, PartialEq)]
-/// struct Pod {
-///     metadata: Metadata,
-/// }
-///
-/// // One key for each namespace that has pods, and an index to list a namespace's pods by.
-/// let pods = Worker::new("pod-counter", "1.0.0")
-///     .feed::<Pod>(Feed::new("v1", "Pod"))
-///     .keys(|pod| [Key::from(pod.namespace.as_str())])
-///     .index("namespace", |pod| [pod.namespace.clone()])
-///     .build();
-/// ```
-#[must_use = "a feed is followed only once it is built"]
-pub struct Declaration<'w, T, Source> {
-    worker: &'w mut Worker,
-    source: Source,
-    shape: Shape<T>,
-}
-
-impl<T: Data, Source> Declaration<'_, T, Source> {
-    /// Says which keys an object stands for. They exist while the object does. When it changes, the keys
-    /// of both its old and its new state run. A feed that is only read needs no keys, as reads are tracked.
-    pub fn keys<I: IntoIterator<Item = Key>>(
-        mut self,
-        keys: impl Fn(&Object<T>) -> I + Send + Sync + 'static,
-    ) -> Self {
-        self.shape.keys.push(Box::new(move |object| keys(object).into_iter().collect()));
-        self
-    }
-
-    /// Adds an index, for [`Context::list`]. An object may have any number of values in it.
-    pub fn index<I>(
-        mut self,
-        name: &'static str,
-        values: impl Fn(&Object<T>) -> I + Send + Sync + 'static,
-    ) -> Self
-    where
-        I: IntoIterator<Item: AsRef<str>>,
-    {
-        let values = move |object: &Object<T>| {
-            values(object).into_iter().map(|value| value.as_ref().to_owned()).collect()
-        };
-        self.shape.indexes.push((name, Box::new(values)));
-        self
-    }
-}
-
-impl<T: Data> Declaration<'_, T, Feed> {
-    /// Finishes the declaration. The feed is followed once the worker runs.
-    pub fn build(self) -> Store<T> {
-        let store = Store::new(self.source, Arc::new(self.shape));
-        self.worker.registry.add(store.cache.clone());
-        self.worker.declared.push(store.cache.clone());
-        store
-    }
-}
-
-impl<T: Data> Declaration<'_, T, ()> {
-    /// Finishes the declaration of a set, which begins empty.
-    pub fn build(self) -> FeedSet<T> {
-        let set = FeedSet::new(self.worker.registry.clone(), self.shape);
-        let swept = set.clone();
-        self.worker.sweeps.push(Box::new(move || swept.sweep()));
-        set
-    }
+    pub(super) declared: Vec<Arc<dyn AnyCache>>,
+    pub(super) sweeps: Vec<Box<dyn Fn() + Send + Sync>>,
+    pub(crate) upkeep: Upkeep,
+    pub(crate) grants: Grants,
+    pub(super) hooks: Hooks,
+    pub(super) crds: Vec<Value>,
 }
 
 impl Worker {
@@ -128,6 +60,10 @@ impl Worker {
             concurrency: 16,
             declared: Vec::new(),
             sweeps: Vec::new(),
+            upkeep: Upkeep { worker: name.into(), ..Upkeep::default() },
+            grants: Grants::default(),
+            hooks: Hooks::default(),
+            crds: Vec::new(),
         }
     }
 
@@ -141,12 +77,12 @@ impl Worker {
 
     /// Declares a feed.
     pub fn feed<T: Data>(&mut self, feed: Feed) -> Declaration<'_, T, Feed> {
-        Declaration { worker: self, source: feed, shape: Shape::default() }
+        Declaration::new(self, feed)
     }
 
     /// Declares a set of feeds that will be chosen at run time.
     pub fn feed_set<T: Data>(&mut self) -> Declaration<'_, T, ()> {
-        Declaration { worker: self, source: (), shape: Shape::default() }
+        Declaration::new(self, ())
     }
 
     /// A way to reach the worker from outside a pass.
@@ -165,7 +101,8 @@ impl Worker {
     }
 
     /// Runs one replica of a [`Reconcile`] until the host shuts down.
-    pub async fn run_with(self, host: Host, reconciler: impl Reconcile) -> Result<(), Error> {
+    pub async fn run_with(mut self, host: Host, reconciler: impl Reconcile) -> Result<(), Error> {
+        let upkeep = std::mem::take(&mut self.upkeep);
         let Self { name, version, registry, .. } = &self;
         let _stop_feeds = registry.stopped.clone().drop_guard();
         self.declared.iter().try_for_each(|cache| cache.feed().validate())?;
@@ -174,15 +111,22 @@ impl Worker {
         if host.shadow {
             tracing::info!(worker = name, "running as a shadow: every write is a dry run");
         }
+        if !self.hooks.is_empty() {
+            tracing::warn!("the webhooks are not served, because only `Program::run` serves them");
+        }
         registry.start(&bus);
         let member = Member::join(&bus, host.member, version, true, &host.health);
-        let dispatcher =
-            Dispatcher::new(registry.clone(), Writer::new(bus, version), reconciler, self.concurrency);
+        member.set_or_remove_detail(GRANTS, self.grants.to_detail());
+        let writer = Writer::new(bus.clone(), version);
+        let replica =
+            Arc::new(Replica { registry: registry.clone(), writer, upkeep, recorder: Recorder::default() });
+        let dispatcher = Dispatcher::new(replica.clone(), reconciler, self.concurrency);
         let claims = Claims::start(&member, Spread::Even);
         let unstuck = host.health.check(format!("{name}: passes"));
         tokio::select! {
             () = dispatcher.run(&member, &claims, unstuck, &host.shutdown) => {}
             never = fitness::keep(&self.declared, &member, claims.roster(), &loaded) => match never {},
+            never = replica.recorder.listen(&bus, &registry.schedule) => match never {},
             never = self.retire_unused_feeds() => match never {},
         }
         drop(claims);

@@ -2,14 +2,14 @@
 
 use std::sync::Arc;
 
-use kubebus_bus::{Bus, Task};
-use kubebus_protocol::{Feed, FeedState};
+use kubebus_bus::{Bus, Task, feed::Status};
+use kubebus_protocol::{Feed, FeedState, Target};
 use serde_json::Value;
 use tokio_util::sync::CancellationToken;
 
 use super::{
     store::{Cache, Correction},
-    table::{Slot, Unreadable},
+    table::{Slot, Table, Unreadable},
     updater::{Data, decoded, keep_in_step},
 };
 use crate::{
@@ -39,6 +39,8 @@ pub(crate) trait AnyCache: Send + Sync {
     fn has_key(&self, key: &Key) -> bool;
     fn cached(&self, key: &Key) -> Cached;
     fn correction(&self, key: Key, object: Option<&Value>) -> Correction;
+    /// Makes the cache complete with these objects and no others, where there is no bus.
+    fn fill(&self, api_version: &str, objects: &mut dyn Iterator<Item = &Value>);
 }
 
 impl<T: Data> AnyCache for Cache<T> {
@@ -85,15 +87,35 @@ impl<T: Data> AnyCache for Cache<T> {
     }
 
     fn correction(&self, key: Key, object: Option<&Value>) -> Correction {
-        let slot: Option<Slot<T>> = object.map(|object| match decoded(|| Object::from_json(object)) {
+        let slot: Option<Slot<T>> = object.map(|object| self.slot(&key, object));
+        Correction { store: self.id, key, slot: Box::new(slot) }
+    }
+
+    fn fill(&self, api_version: &str, objects: &mut dyn Iterator<Item = &Value>) {
+        let mut table = Table::default();
+        for object in objects {
+            let Target { namespace, name, .. } = Target::of(object);
+            let key = Key::new(&namespace, &name);
+            table.set(&self.shape, &key, Some(self.slot(&key, object)));
+        }
+        let mut status = Status::default();
+        status.state = FeedState::Live;
+        status.api_version = api_version.into();
+        let mut state = self.state.write();
+        (state.table, state.status, state.loaded) = (table, status, true);
+    }
+}
+
+impl<T: Data> Cache<T> {
+    fn slot(&self, key: &Key, object: &Value) -> Slot<T> {
+        match decoded(|| Object::from_json(object)) {
             Ok(object) => Slot::Known(Arc::new(object)),
             Err(why) => Slot::Unreadable(Box::new(Unreadable {
                 uid: String::new(),
                 resource_version: String::new(),
                 why,
-                stand_in: self.state.read().table.objects.get(&key).and_then(Slot::placed_by).cloned(),
+                stand_in: self.state.read().table.objects.get(key).and_then(Slot::placed_by).cloned(),
             })),
-        });
-        Correction { store: self.id, key, slot: Box::new(slot) }
+        }
     }
 }

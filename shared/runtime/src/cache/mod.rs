@@ -20,3 +20,4 @@ pub use store::Store;
 pub(crate) use store::{Correction, View};
 pub(crate) use table::Shape;
 pub use updater::Data;
+pub(crate) use updater::decoded;

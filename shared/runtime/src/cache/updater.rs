@@ -9,12 +9,13 @@ use kubebus_bus::{
     Bus,
     feed::{Change, Sink, Status, follow},
 };
-use kubebus_protocol::{Cause, FeedState, Op, Outline, Target, codec};
+use kubebus_protocol::{Cause, FeedState, Op, Outline, Target, codec, feed::DID_YOU_MEAN};
 use kubebus_telemetry::{
     conventions,
     metrics::{self, KeyValue},
 };
 use serde::de::DeserializeOwned;
+use serde_json::Value;
 use tokio_util::sync::CancellationToken;
 
 use super::{
@@ -40,7 +41,7 @@ pub trait Data: DeserializeOwned + PartialEq + Send + Sync + 'static {}
 impl<T: DeserializeOwned + PartialEq + Send + Sync + 'static> Data for T {}
 
 /// Runs a worker's `Deserialize`. A panic there costs one object, as an error does.
-pub(super) fn decoded<T, E: ToString>(decode: impl FnOnce() -> Result<T, E>) -> Result<T, String> {
+pub(crate) fn decoded<T, E: ToString>(decode: impl FnOnce() -> Result<T, E>) -> Result<T, String> {
     let result =
         catch_unwind(AssertUnwindSafe(decode)).map_err(|_| "the worker panicked while decoding it")?;
     result.map_err(|error| error.to_string())
@@ -85,7 +86,11 @@ struct Updater<'a, T> {
 impl<T: Data> Updater<'_, T> {
     fn decode(&self, change: &Change, body: &[u8]) -> Result<Arc<Object<T>>, String> {
         let object = Object {
-            data: decoded(|| codec::decode(body))?,
+            // The second way is slower, and names the field that is wrong.
+            data: decoded(|| codec::decode(body)).or_else(|_| {
+                let whole: Value = codec::decode(body).map_err(|error| error.to_string())?;
+                decoded(|| serde_path_to_error::deserialize(&whole))
+            })?,
             api_version: change.api_version.clone(),
             kind: self.cache.feed.kind.clone(),
             namespace: change.namespace.clone(),
@@ -152,7 +157,7 @@ impl<T: Data> Updater<'_, T> {
         match new.state {
             _ if new.word() == old.word() => {}
             FeedState::Live => tracing::info!(worker, "feed {feed} is live"),
-            FeedState::NotServed => tracing::info!(
+            FeedState::NotServed if !new.detail.contains(DID_YOU_MEAN) => tracing::info!(
                 worker,
                 "feed {feed} is not served: it has no objects until the kind is installed"
             ),

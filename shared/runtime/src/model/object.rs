@@ -50,7 +50,8 @@ impl<T: DeserializeOwned> Object<T> {
         let Target { api_version, kind, namespace, name } = Target::of(object);
         let uid = text("/metadata/uid");
         let resource_version = text("/metadata/resourceVersion");
-        Ok(Self { api_version, kind, namespace, name, uid, resource_version, data: T::deserialize(object)? })
+        let data = serde_path_to_error::deserialize(object).map_err(serde::de::Error::custom)?;
+        Ok(Self { api_version, kind, namespace, name, uid, resource_version, data })
     }
 }
 
@@ -109,6 +110,11 @@ impl<T> Object<T> {
         let Target { api_version, kind, name, .. } = self.target();
         Owner { api_version, kind, name, uid: self.uid.clone(), controller: false }
     }
+
+    /// An owner reference that makes this object the controller of another.
+    pub fn as_controller(&self) -> Owner {
+        Owner { controller: true, ..self.as_owner() }
+    }
 }
 
 /// The parts of `metadata` that most workers read. Declare a narrower struct to cache less.
@@ -123,6 +129,22 @@ pub struct Metadata {
     pub owner_references: Vec<Owner>,
     /// Set once the object is being deleted.
     pub deletion_timestamp: Option<jiff::Timestamp>,
+}
+
+/// [`Metadata`], to which it derefs, and the fields that change more often.
+#[derive(Clone, Debug, Default, PartialEq, Deref, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct FullMetadata {
+    #[deref]
+    #[serde(flatten)]
+    usual: Metadata,
+    /// Counts the changes to the spec; 0 for a kind that has no such count.
+    pub generation: i64,
+    /// The finalizers.
+    pub finalizers: Vec<String>,
+    /// When the object was made.
+    pub creation_timestamp: Option<jiff::Timestamp>,
 }
 
 /// An entry of `metadata.ownerReferences`.

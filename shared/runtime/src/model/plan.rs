@@ -4,14 +4,18 @@ use std::{fmt, time::Duration};
 
 use derive_more::{Display, Error, From};
 use kubebus_protocol::{Intent, Refusal};
+use serde::{Deserialize, Serialize};
 
-use super::Unknown;
+use super::{Desired, Unknown};
 
 /// The intents to send, in order, and when to look again unasked.
 ///
+/// Several intents may be made from one read of an object: each lands on what the one before it left.
+///
 /// The first refusal ends the plan, and the key is retried with backoff. A refused Event does not,
 /// and heartbeats still go after a refusal by one of the writer's guards.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
 #[non_exhaustive]
 #[must_use]
 pub struct Plan {
@@ -19,6 +23,8 @@ pub struct Plan {
     pub intents: Vec<Intent>,
     /// The timer. Each pass replaces the previous one.
     pub again_in: Option<Duration>,
+    /// The children, finalizers, status and conditions that an object should have.
+    pub desired: Desired,
 }
 
 impl Plan {
@@ -75,5 +81,10 @@ impl Halt {
     /// The pass failed. This is logged, and the key is retried with backoff.
     pub fn failed(why: impl fmt::Display) -> Self {
         Self(Stop::Failed(why.to_string()))
+    }
+
+    /// What the key waits for, if the pass stopped at a read that is unknown.
+    pub fn unknown(&self) -> Option<&Unknown> {
+        if let Stop::Unknown(unknown) = &self.0 { Some(unknown) } else { None }
     }
 }

@@ -3,7 +3,7 @@
 use kubebus_protocol::FeedState;
 
 /// A read that can say neither present nor absent. With `?` in a pass, the key waits until it can.
-#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+#[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize, thiserror::Error)]
 #[error("{what} is unknown: {why}")]
 #[non_exhaustive]
 pub struct Unknown {

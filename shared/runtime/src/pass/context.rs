@@ -1,47 +1,38 @@
 //! What a pass sees: its key, the time, and tracked reads.
 
-use std::{pin::pin, sync::Arc, time::Duration};
+use std::sync::Arc;
 
 use jiff::Timestamp;
-use kubebus_bus::Claim;
-use kubebus_protocol::{Cause, Code, Done, Feed, Intent, Refusal, Request, Target};
-use parking_lot::Mutex;
+use kubebus_protocol::{Done, Feed, Intent, Refusal, Target};
 use serde::de::DeserializeOwned;
 
+use super::{link::Link, tape::Tape};
 use crate::{
     cache::{Correction, Data, FeedSet, Registry, Store, View},
-    model::{Halt, Key, Object, Stop, Unknown},
+    model::{Halt, Key, Object, Query, Stop, Unknown},
     schedule::{Part, Topic},
-    write::{PendingWrite, Writer, decode, found},
+    write::{decode, found},
 };
 
-/// A little longer than the writer takes to find that a call is slow, and to limit those like it.
-const STEP_ASIDE_AFTER: Duration = Duration::from_millis(1500);
-
-/// What a pass has sent.
-#[derive(Default)]
-pub(crate) struct Sent {
-    pub pending: Vec<PendingWrite>,
-    /// Whether there was a write that is not a heartbeat.
-    pub wrote: bool,
-    /// Whether an intent was about a Secret, whose values a refusal may quote.
-    pub about_a_secret: bool,
-}
-
 /// One pass over one key. When anything read through it changes, the key runs again.
+///
+/// In a test, get one from [`Offline`](crate::testing::Offline).
 pub struct Context {
     pub(crate) registry: Arc<Registry>,
-    pub(crate) writer: Writer,
-    pub(crate) claim: Claim,
+    pub(crate) link: Link,
     pub(crate) key: Key,
-    pub(crate) cause: Cause,
     pub(crate) now: Timestamp,
     pub(crate) corrections: Vec<Correction>,
     pub(crate) answers: Vec<(Intent, Result<Done, Refusal>)>,
-    pub(crate) sent: Mutex<Sent>,
+    /// Present while the pass is being recorded.
+    pub(crate) tape: Option<Tape>,
 }
 
 impl Context {
+    pub(crate) fn new(registry: Arc<Registry>, link: Link, key: Key, now: Timestamp) -> Self {
+        Self { registry, link, key, now, corrections: Vec::new(), answers: Vec::new(), tape: None }
+    }
+
     /// The key being reconciled.
     pub fn key(&self) -> &Key {
         &self.key
@@ -52,9 +43,24 @@ impl Context {
         self.now
     }
 
+    /// [`Self::now`] in whole seconds, as the types of k8s-openapi take it.
+    ///
+    /// ```
+    /// # use kubebus_runtime::{Plan, Worker, testing::Offline};
+    /// # let cx = Offline::new(Worker::new("w", "1"), |_| Ok(Plan::none())).context("key");
+    /// let mut status = k8s_openapi::api::batch::v1::CronJobStatus::default();
+    /// status.last_schedule_time = Some(cx.time());
+    /// assert_eq!(serde_json::json!(status)["lastScheduleTime"], "2025-01-01T00:00:00Z");
+    /// ```
+    #[cfg(feature = "kube")]
+    pub fn time(&self) -> k8s_openapi::apimachinery::pkg::apis::meta::v1::Time {
+        k8s_openapi::jiff::Timestamp::from_second(self.now.as_second()).unwrap_or_default().into()
+    }
+
     /// One object, or `None` if it is absent.
     pub fn get<T: Data>(&self, store: &Store<T>, key: &Key) -> Result<Option<Arc<Object<T>>>, Unknown> {
-        self.view(store, Part::Object(key))?.get(key)
+        let read = || self.view(store, Part::Object(key))?.get(key);
+        self.observed(store, || Query::Get(key.to_string()), read, Option::as_slice)
     }
 
     /// The objects under one value of a declared index, in the order of their keys.
@@ -64,21 +70,22 @@ impl Context {
         index: &str,
         value: impl AsRef<str>,
     ) -> Result<Vec<Arc<Object<T>>>, Unknown> {
-        let index = store.index(index)?;
+        let place = store.index(index)?;
         let value = value.as_ref();
-        self.view(store, Part::Indexed(index, value))?.list(index, value)
+        let read = || self.view(store, Part::Indexed(place, value))?.list(place, value);
+        self.observed(store, || Query::List { index: index.into(), value: value.into() }, read, Vec::as_slice)
     }
 
     /// Every object, in the order of their keys. Any change in the feed then runs this key again.
     pub fn all<T: Data>(&self, store: &Store<T>) -> Result<Vec<Arc<Object<T>>>, Unknown> {
-        self.view(store, Part::Everything)?.all()
+        self.observed(store, || Query::All, || self.view(store, Part::Everything)?.all(), Vec::as_slice)
     }
 
     /// The apiVersion at which a store's kind is served, or `None` if the cluster has no such kind.
     /// Other reads of a kind that is not served find no objects.
     pub fn served<T: Data>(&self, store: &Store<T>) -> Result<Option<String>, Unknown> {
         self.registry.schedule.note(&self.key, Part::Status.of(store.cache.id));
-        store.served()
+        self.observed(store, || Query::Served, || store.served(), |_| &[])
     }
 
     /// The store of one of a set's feeds, which is started if need be and runs while some key reads it.
@@ -90,6 +97,24 @@ impl Context {
         })?;
         self.registry.schedule.note(&self.key, Part::Use.of(store.cache.id));
         Ok(store)
+    }
+
+    /// Makes a read, with what a test or a recording needs around it.
+    fn observed<T: Data, A>(
+        &self,
+        store: &Store<T>,
+        query: impl Fn() -> Query,
+        read: impl FnOnce() -> Result<A, Unknown>,
+        objects: impl FnOnce(&A) -> &[Arc<Object<T>>],
+    ) -> Result<A, Unknown> {
+        if let Link::Offline(stand_in) = &self.link {
+            stand_in.prepare(&*store.cache, &query())?;
+        }
+        let answer = read();
+        if let Some(tape) = &self.tape {
+            tape.note_read(store, query(), answer.as_ref().map(objects));
+        }
+        answer
     }
 
     fn view<'a, T: Data>(&'a self, store: &'a Store<T>, part: Part<'_>) -> Result<View<'a, T>, Unknown> {
@@ -114,51 +139,68 @@ impl Context {
     /// The first call halts the pass. The runtime then gets the answer and calls the worker's function
     /// again, which must ask exactly the same. So the function itself never awaits.
     pub fn ask(&self, intent: Intent) -> Result<Result<Done, Refusal>, Halt> {
-        match self.answers.iter().find(|(asked, _)| *asked == intent) {
-            Some((_, Err(refusal))) if refusal.code.is_transient() => Err(refusal.clone().into()),
-            Some((_, answer)) => Ok(answer.clone()),
-            None if intent.is_write() => {
-                Err(Halt::failed("only a get or a dry run can be asked; put a write in the plan"))
+        if intent.is_write() {
+            return Err(Halt::failed("only a get or a dry run can be asked; put a write in the plan"));
+        }
+        let answer = match (&self.link, self.answers.iter().find(|(asked, _)| *asked == intent)) {
+            (Link::Offline(stand_in), _) => {
+                stand_in.check_answerable(&intent)?;
+                stand_in.send(&intent)
             }
-            None => Err(Halt(Stop::Ask(Box::new(intent)))),
+            (_, Some((_, answer))) => answer.clone(),
+            (_, None) => return Err(Halt(Stop::Ask(Box::new(intent)))),
+        };
+        match answer {
+            Err(refusal) if refusal.code.is_transient() => Err(refusal.into()),
+            answer => Ok(answer),
+        }
+    }
+
+    /// Whether the worker may now act on `object` outside Kubernetes. It may not in a shadow, while it is paused or
+    /// held, or once the object is gone. After a hold the key runs again by itself.
+    ///
+    /// This asks the writer, as [`Self::fresh`] does, and so needs the right to get the object.
+    pub fn may_act<T>(&self, object: &Object<T>) -> Result<bool, Halt> {
+        let answer = self.ask(hold_question(object.target()))?;
+        Ok(self.current_unless_stopped(answer)?.is_some_and(|current| current.uid == object.uid))
+    }
+
+    /// The object in the answer to a [`hold_question`], if it exists and the worker may act.
+    pub(super) fn current_unless_stopped(
+        &self,
+        answer: Result<Done, Refusal>,
+    ) -> Result<Option<Object<()>>, Halt> {
+        let is_shadow = matches!(&self.link, Link::Live(live) if live.writer.bus.is_shadow());
+        match answer {
+            Ok(Done { held: None, .. }) => {
+                Err(Halt::failed("the writer is too old to say whether a worker is held"))
+            }
+            Ok(Done { held: Some(held), .. }) if held || is_shadow => Ok(None),
+            Ok(Done { uid, resource_version, .. }) => {
+                Ok(Some(Object { uid, resource_version, ..Object::default() }))
+            }
+            refused => Ok(found(refused).map(|_| None)?),
         }
     }
 
     /// Sends an intent now, under the key's claim, for a [`Reconcile`](crate::Reconcile) that needs the
     /// outcome to go on.
     pub async fn send(&self, intent: Intent) -> Result<Done, Refusal> {
-        if !self.claim.is_acting() {
-            return Err(Refusal::new(Code::Retry, "this replica is paused until it reaches NATS again"));
+        let taped = self.tape.as_ref().map(|tape| (tape, intent.clone()));
+        let outcome = match &self.link {
+            Link::Live(live) => live.send(&self.registry, &self.key, intent).await,
+            Link::Offline(stand_in) => stand_in.send(&intent),
+        };
+        if let Some((tape, intent)) = taped {
+            tape.note_answer(intent, outcome.clone());
         }
-        let mut request = Request::from(intent);
-        request.claim = Some(self.claim.reference().clone());
-        request.cause = self.cause.clone();
-        request.key = self.key.to_string();
-        let outcome = self.deliver(&mut request).await;
-        if outcome.is_ok() {
-            tracing::debug!(key = %self.key, "sent {} of {}", request.intent.verb.as_str(), request.intent.target);
-        }
-        let intent = &request.intent;
-        // No cache will ever show a shadow's write.
-        let shows = outcome.is_err() || !self.writer.bus.is_shadow();
-        let pending =
-            if shows { PendingWrite::after(&self.registry.caches(), intent, &outcome) } else { Vec::new() };
-        let mut sent = self.sent.lock();
-        sent.pending.extend(pending);
-        sent.wrote |= intent.is_write() && !intent.heartbeat;
-        sent.about_a_secret |= intent.target.is_secret();
         outcome
     }
+}
 
-    /// A pass that waits long for a call lets another key run meanwhile. Not so for a Lease: when those are
-    /// slow, more of them at once would only make each miss its short deadline.
-    async fn deliver(&self, request: &mut Request) -> Result<Done, Refusal> {
-        let is_lease = request.intent.target.kind == "Lease";
-        let mut delivering = pin!(self.writer.deliver(request));
-        if let Ok(outcome) = tokio::time::timeout(STEP_ASIDE_AFTER, &mut delivering).await {
-            return outcome;
-        }
-        let _aside = (!is_lease).then(|| self.registry.schedule.step_aside());
-        delivering.await
-    }
+/// A get whose answer also says whether the worker is held.
+pub(super) fn hold_question(target: Target) -> Intent {
+    let mut get = Intent::get(target);
+    get.asks_hold = true;
+    get
 }

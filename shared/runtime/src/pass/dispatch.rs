@@ -21,13 +21,11 @@ use tokio_util::sync::CancellationToken;
 
 use super::{
     reconcile::Reconcile,
-    run::{DECISION_TIME, End, KeyState, Pass},
+    run::{DECISION_TIME, End, KeyState, Pass, Replica},
 };
 use crate::{
-    cache::Registry,
     model::Key,
     schedule::{Trigger, is_in},
-    write::Writer,
 };
 
 /// How long passes in flight may go on after a shutdown. It is within a pod's default grace period.
@@ -54,8 +52,7 @@ struct Finished<M> {
 }
 
 pub(crate) struct Dispatcher<R: Reconcile> {
-    registry: Arc<Registry>,
-    writer: Writer,
+    replica: Arc<Replica>,
     reconciler: Arc<R>,
     concurrency: usize,
     shards: Vec<Option<Claim>>,
@@ -66,10 +63,9 @@ pub(crate) struct Dispatcher<R: Reconcile> {
 }
 
 impl<R: Reconcile> Dispatcher<R> {
-    pub fn new(registry: Arc<Registry>, writer: Writer, reconciler: R, concurrency: usize) -> Self {
+    pub fn new(replica: Arc<Replica>, reconciler: R, concurrency: usize) -> Self {
         Self {
-            registry,
-            writer,
+            replica,
             reconciler: Arc::new(reconciler),
             concurrency,
             shards: vec![None; SHARDS],
@@ -106,7 +102,7 @@ impl<R: Reconcile> Dispatcher<R> {
                     // lost. Ending the replica hands it to another.
                     Err(error) => std::panic::resume_unwind(Box::new(error)),
                 },
-                () = self.registry.schedule.work.notified() => {}
+                () = self.replica.registry.schedule.work.notified() => {}
                 () = tokio::time::sleep_until(timer.unwrap_or_else(Instant::now)), if timer.is_some() => {}
                 _ = standing.changed() => {}
                 _ = report.tick() => {
@@ -124,9 +120,9 @@ impl<R: Reconcile> Dispatcher<R> {
         // A worker that asks for one pass at a time may rely on that.
         let most_aside =
             if self.concurrency > 1 { self.concurrency.saturating_mul(ASIDE_PER_PASS) } else { 0 };
-        let aside = self.registry.schedule.lock().aside.min(most_aside);
+        let aside = self.replica.registry.schedule.lock().aside.min(most_aside);
         while self.running.len().saturating_sub(aside) < self.concurrency {
-            let queue = &mut self.registry.schedule.lock().queue;
+            let queue = &mut self.replica.registry.schedule.lock().queue;
             let Some((key, triggers)) = queue.pop(Instant::now()) else { return queue.next_timer() };
             let Some(claim) = self.shards[key.shard()].clone() else {
                 queue.finish(&key, None);
@@ -135,12 +131,7 @@ impl<R: Reconcile> Dispatcher<R> {
             let mut state = self.states.remove(&key).unwrap_or_default();
             let reconciler = self.reconciler.clone();
             let reference = claim.reference().clone();
-            let pass = Pass {
-                registry: self.registry.clone(),
-                writer: self.writer.clone(),
-                claim,
-                key: key.clone(),
-            };
+            let pass = Pass { replica: self.replica.clone(), claim, key: key.clone() };
             self.running.spawn(async move {
                 let end = pass.run(&*reconciler, &mut state, triggers).await;
                 Finished { key, claim: reference, state, end }
@@ -151,10 +142,10 @@ impl<R: Reconcile> Dispatcher<R> {
 
     fn finish(&mut self, Finished { key, claim, state, end }: Finished<R::Memory>) {
         let owned = self.shards[key.shard()].as_ref().is_some_and(|current| *current.reference() == claim);
-        let keep = owned && (!end.settled || self.registry.has_key(&key));
+        let keep = owned && (!end.settled || self.replica.registry.has_key(&key));
         self.failing.remove(&key);
         self.failing.extend(state.failures.lasting.clone().filter(|_| keep).map(|why| (key.clone(), why)));
-        let mut schedule = self.registry.schedule.lock();
+        let mut schedule = self.replica.registry.schedule.lock();
         schedule.queue.finish(&key, end.timer.filter(|_| owned));
         if keep {
             self.states.insert(key, state);
@@ -177,7 +168,7 @@ impl<R: Reconcile> Dispatcher<R> {
             *current = new.cloned();
         }
         {
-            let mut schedule = self.registry.schedule.lock();
+            let mut schedule = self.replica.registry.schedule.lock();
             if schedule.shards != kept {
                 self.states.retain(|key, _| is_in(kept, key));
                 self.failing.retain(|key, _| is_in(kept, key));
@@ -189,16 +180,17 @@ impl<R: Reconcile> Dispatcher<R> {
             schedule.shards = kept | gained;
         }
         if gained != 0 {
-            let keys: Vec<_> = self.registry.keys().into_iter().filter(|key| is_in(gained, key)).collect();
-            self.registry.schedule.wake(keys, [], &Trigger::plain("takeover"));
+            let keys: Vec<_> =
+                self.replica.registry.keys().into_iter().filter(|key| is_in(gained, key)).collect();
+            self.replica.registry.schedule.wake(keys, [], &Trigger::plain("takeover"));
         }
-        tracing::debug!(worker = %self.writer.bus.identity(), "owning {} shards", owned.len());
+        tracing::debug!(worker = %self.replica.writer.bus.identity(), "owning {} shards", owned.len());
         self.report();
     }
 
     fn report(&self) {
-        let labels = [KeyValue::new("worker", self.writer.bus.identity().to_string())];
-        let schedule = self.registry.schedule.lock();
+        let labels = [KeyValue::new("worker", self.replica.writer.bus.identity().to_string())];
+        let schedule = self.replica.registry.schedule.lock();
         SHARDS_OWNED.record(schedule.shards.count_ones().into(), &labels);
         WAITING.record(schedule.queue.waiting() as i64, &labels);
         FAILING_KEYS.record(self.failing.len() as i64, &labels);
@@ -214,7 +206,15 @@ impl<R: Reconcile> Dispatcher<R> {
             format!("{key:.MAX_QUOTED$}{others}: {why:.MAX_QUOTED$}", key = key.as_str())
         });
         member.set_or_remove_detail(FAILING, failing);
-        match self.registry.schedule.lock().deciding.iter().find(|(_, since)| since.elapsed() > STUCK_AFTER) {
+        match self
+            .replica
+            .registry
+            .schedule
+            .lock()
+            .deciding
+            .iter()
+            .find(|(_, since)| since.elapsed() > STUCK_AFTER)
+        {
             Some((key, _)) => unstuck.stuck(format_args!("the worker's function does not return for {key}")),
             None => unstuck.pass(),
         }

@@ -1,10 +1,10 @@
 //! One pass over one key: wait for its own writes, decide, send the plan.
 
-use std::{panic::AssertUnwindSafe, sync::Arc, time::Duration};
+use std::{any::Any, panic::AssertUnwindSafe, sync::Arc, time::Duration};
 
 use futures::FutureExt;
 use kubebus_bus::Claim;
-use kubebus_protocol::{Cause, Code, Refusal, Verb};
+use kubebus_protocol::{Cause, Code, Refusal};
 use kubebus_telemetry::{
     conventions,
     metrics::{self, KeyValue},
@@ -13,7 +13,15 @@ use kubebus_telemetry::{
 use tokio::time::Instant;
 use tracing::{Instrument, Span};
 
-use super::{context::Context, reconcile::Reconcile, retry::Failures};
+use super::{
+    children::Checks,
+    context::Context,
+    link::{Link, Live},
+    reconcile::Reconcile,
+    recorder::Recorder,
+    retry::Failures,
+    upkeep::Upkeep,
+};
 use crate::{
     cache::Registry,
     model::{Halt, Key, Plan, Stop},
@@ -25,6 +33,8 @@ pub(super) const DECISION_TIME: Duration = Duration::from_secs(60);
 const MAX_ASKS: usize = 256;
 /// A shadow's writes never land, so a key that looks again to see their effect would plan them without end.
 const SHADOW_REST: Duration = Duration::from_secs(60);
+/// Nothing wakes a key when its worker is resumed, so one that was told of the hold looks again this often.
+const HELD_REST: Duration = Duration::from_secs(3);
 const MAX_TIMER: Duration = Duration::from_secs(365 * 24 * 3600);
 
 metrics::declare! {
@@ -39,6 +49,7 @@ metrics::declare! {
 pub(crate) struct KeyState<M> {
     memory: M,
     pending: Vec<PendingWrite>,
+    checks: Checks,
     /// The triggers of passes that did not finish, so that the eventual write names its real cause.
     triggers: Vec<Arc<Trigger>>,
     pub(super) failures: Failures,
@@ -54,9 +65,16 @@ pub(crate) struct End {
     pub settled: bool,
 }
 
-pub(crate) struct Pass {
+/// What all the passes of one replica share.
+pub(crate) struct Replica {
     pub registry: Arc<Registry>,
     pub writer: Writer,
+    pub upkeep: Upkeep,
+    pub recorder: Recorder,
+}
+
+pub(crate) struct Pass {
+    pub replica: Arc<Replica>,
     pub claim: Claim,
     pub key: Key,
 }
@@ -91,14 +109,14 @@ impl Pass {
         if let Some(until) = self.wait(state) {
             return End { timer: Some(until), settled: false };
         }
-        self.registry.schedule.lock().dependencies.forget(&self.key);
+        self.replica.registry.schedule.lock().dependencies.forget(&self.key);
         let span = self.span(&state.triggers);
         self.reconcile(reconciler, state).instrument(span).await
     }
 
     /// Until when the key must wait for the writer or for its caches, unless they catch up sooner.
     fn wait<M>(&self, state: &mut KeyState<M>) -> Option<Instant> {
-        state.await_caches(&self.registry, &self.key);
+        state.await_caches(&self.replica.registry, &self.key);
         let waits = state.pending.iter().map(|pending| pending.deadline).chain(state.not_before);
         waits.filter(|until| *until > Instant::now()).min()
     }
@@ -113,7 +131,7 @@ impl Pass {
             messaging.system = "nats",
             messaging.operation.name = "reconcile",
             messaging.operation.type = "process",
-            kubebus.worker = self.writer.bus.identity().as_str(),
+            kubebus.worker = self.replica.writer.bus.identity().as_str(),
             kubebus.key = self.key.as_str(),
         );
         if triggers.iter().all(|trigger| trigger.cause.trigger == "timer") {
@@ -126,42 +144,41 @@ impl Pass {
 
     async fn reconcile<R: Reconcile>(self, reconciler: &R, state: &mut KeyState<R::Memory>) -> End {
         let began = Instant::now();
-        let mut cx = Context {
-            registry: self.registry,
-            writer: self.writer,
-            claim: self.claim,
-            key: self.key,
-            cause: state.triggers.first().map(|trigger| trigger.cause.clone()).unwrap_or_default(),
-            now: jiff::Timestamp::now(),
-            corrections: Vec::new(),
-            answers: Vec::new(),
-            sent: Default::default(),
-        };
+        let Replica { registry, writer, upkeep, recorder } = &*self.replica;
+        let cause = state.triggers.first().map(|trigger| trigger.cause.clone()).unwrap_or_default();
+        let live =
+            Arc::new(Live { writer: writer.clone(), claim: self.claim, cause, sent: Default::default() });
+        let mut cx =
+            Context::new(registry.clone(), Link::Live(live.clone()), self.key, jiff::Timestamp::now());
         let mut timer = None;
-        let mut wrote = false;
         let result = async {
-            correct(&mut cx, &mut state.pending).await?;
-            let plan = decide(reconciler, &mut cx, &mut state.memory).await?;
-            timer = plan.again_in.map(|delay| Instant::now() + delay.min(MAX_TIMER));
-            wrote = !plan.intents.is_empty();
-            send(&cx, plan).await
+            correct(&mut cx, writer, &mut state.pending).await?;
+            cx.tape = recorder.tape_for(&cx.key);
+            let decided = decide(reconciler, &mut cx, &mut state.memory).await;
+            if let Some(tape) = cx.tape.take() {
+                Box::pin(recorder.publish(writer, &cx, tape, &decided)).await;
+            }
+            let again_in = decided.as_ref().ok().and_then(|plan| plan.again_in);
+            timer = again_in.map(|delay| Instant::now() + delay.min(MAX_TIMER));
+            upkeep.carry_out(&cx, decided, &mut state.checks).await
         };
         let result = result.await;
-        let sent = std::mem::take(cx.sent.get_mut());
+        let sent = std::mem::take(&mut *live.sent.lock());
+        timer = timer.into_iter().chain(sent.met_a_hold.then(|| Instant::now() + HELD_REST)).min();
         for new in sent.pending {
             state.pending.retain(|old| old.key != new.key || old.cache.id() != new.cache.id());
             state.pending.push(new);
         }
 
-        if sent.wrote && cx.writer.bus.is_shadow() {
+        if sent.wrote && writer.bus.is_shadow() {
             timer = timer.map(|timer| timer.max(Instant::now() + SHADOW_REST));
         }
 
-        let worker = KeyValue::new("worker", cx.writer.bus.identity().to_string());
+        let worker = KeyValue::new("worker", writer.bus.identity().to_string());
         let (outcome, retry) = match result {
             Ok(()) => {
                 if let Some(first) =
-                    state.triggers.first().filter(|first| wrote && first.cause.object.is_some())
+                    state.triggers.first().filter(|first| sent.wrote_anything && first.cause.object.is_some())
                 {
                     LATENCY.record(first.at.elapsed().as_secs_f64(), std::slice::from_ref(&worker));
                 }
@@ -174,7 +191,7 @@ impl Pass {
                 state.failures.lasting = None;
                 ("unknown", None)
             }
-            Err(halt) => fail(&cx, state, &halt, reconciler.max_backoff(), !sent.about_a_secret),
+            Err(halt) => fail(&cx, writer, state, &halt, reconciler.max_backoff(), !sent.about_a_secret),
         };
         state.not_before = state.not_before.map(|until| timer.map_or(until, |timer| until.min(timer)));
         DURATION.record(began.elapsed().as_secs_f64(), std::slice::from_ref(&worker));
@@ -189,9 +206,9 @@ impl Pass {
 }
 
 /// Lays the API server's state over the objects that the caches are still late with.
-async fn correct(cx: &mut Context, pending: &mut Vec<PendingWrite>) -> Result<(), Refusal> {
+async fn correct(cx: &mut Context, writer: &Writer, pending: &mut Vec<PendingWrite>) -> Result<(), Refusal> {
     while let Some(late) = pending.get(cx.corrections.len()) {
-        match late.correct(&cx.writer).await? {
+        match late.correct(writer).await? {
             Some(correction) => cx.corrections.push(correction),
             None => _ = pending.remove(cx.corrections.len()),
         }
@@ -218,11 +235,7 @@ async fn decide<R: Reconcile>(
             Ok(Ok(decided)) => return decided,
             Ok(Err(panic)) => {
                 *memory = R::Memory::default();
-                let text = panic
-                    .downcast_ref::<String>()
-                    .map(String::as_str)
-                    .or(panic.downcast_ref::<&str>().copied());
-                return Err(Halt::failed(format_args!("the worker panicked: {}", text.unwrap_or_default())));
+                return Err(Halt::failed(format_args!("the worker panicked: {}", panic_text(&*panic))));
             }
             Err(_) => return Err(Halt::failed(format_args!("no decision within {DECISION_TIME:?}"))),
         }
@@ -230,37 +243,18 @@ async fn decide<R: Reconcile>(
     Err(Halt::failed(format_args!("the pass asked more than {MAX_ASKS} questions")))
 }
 
-async fn send(cx: &Context, plan: Plan) -> Result<(), Halt> {
-    let mut lost_event = None;
-    let mut intents = plan.intents.into_iter();
-    while let Some(intent) = intents.next() {
-        let verb = intent.verb;
-        let target = intent.target.clone();
-        match cx.send(intent).await {
-            Ok(_) => {}
-            // Whatever limits Events is there to drop them.
-            Err(refusal) if verb == Verb::Event && refusal.code == Code::Busy => {
-                tracing::debug!(key = %cx.key, "dropping an Event: {refusal}")
-            }
-            Err(refusal) if verb == Verb::Event && refusal.code.is_transient() => lost_event = Some(refusal),
-            Err(refusal) if verb == Verb::Event => {
-                tracing::warn!(key = %cx.key, "cannot record an Event: {refusal}")
-            }
-            Err(mut refusal) => {
-                for heartbeat in intents.filter(|later| later.heartbeat && refusal.code.is_guard()) {
-                    _ = cx.send(heartbeat).await;
-                }
-                refusal.message = format!("{} of {target}: {}", verb.as_str(), refusal.message);
-                return Err(refusal.into());
-            }
-        }
-    }
-    lost_event.map_or(Ok(()), |refusal| Err(refusal.into()))
+pub(super) fn panic_text(panic: &(dyn Any + Send)) -> &str {
+    panic
+        .downcast_ref::<String>()
+        .map(String::as_str)
+        .or(panic.downcast_ref::<&str>().copied())
+        .unwrap_or_default()
 }
 
 /// Logs a failure, and gives its outcome and when to try again.
 fn fail<M>(
     cx: &Context,
+    writer: &Writer,
     state: &mut KeyState<M>,
     halt: &Halt,
     longest: Duration,
@@ -268,7 +262,7 @@ fn fail<M>(
 ) -> (&'static str, Option<Instant>) {
     let now = Instant::now();
     let is_worth_a_warning = state.failures.count(halt, quotable, now);
-    let worker = cx.writer.bus.identity().as_str();
+    let worker = writer.bus.identity().as_str();
     let attempt = state.failures.count;
     if is_worth_a_warning {
         tracing::warn!(worker, key = %cx.key, attempt, "reconcile failed: {halt}");
@@ -282,7 +276,7 @@ fn fail<M>(
         // An overloaded API server asks for waits that would outlast a Lease.
         state.not_before = Some(now + refusal.retry_after().min(longest));
         if refusal.code == Code::Conflict && !state.pending.is_empty() {
-            // A newer version shows that it was a race. A conflict over who owns a field brings none.
+            // A newer version shows that it was a race. Without one, the usual backoff holds.
             let soon = now + state.failures.race_backoff();
             state.not_before = Some(soon);
             state.await_caches(&cx.registry, &cx.key);

@@ -15,7 +15,7 @@ use crate::model::Object;
 #[derive(Clone)]
 pub struct Writer {
     pub(crate) bus: Bus,
-    version: Arc<str>,
+    pub(crate) version: Arc<str>,
 }
 
 impl Writer {

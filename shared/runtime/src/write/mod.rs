@@ -9,3 +9,4 @@ mod shadow;
 pub use client::Writer;
 pub(crate) use client::{decode, found};
 pub(crate) use pending::{PATIENCE, PendingWrite};
+pub(crate) use selection::belongs;

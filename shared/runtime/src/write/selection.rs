@@ -28,7 +28,7 @@ fn field_matches(object: &Value, (path, negated, wanted): (&str, bool, &str)) ->
 }
 
 /// Whether an object matches a feed's selectors.
-pub(super) fn belongs(feed: &Feed, object: &Value) -> bool {
+pub(crate) fn belongs(feed: &Feed, object: &Value) -> bool {
     let labels = BTreeMap::deserialize(&object["metadata"]["labels"]).unwrap_or_default();
     feed.labels.parse::<Selector>().is_ok_and(|selector| selector.matches(&labels))
         && field_terms(feed).all(|term| field_matches(object, term))
