@@ -188,9 +188,15 @@ impl Pipeline {
         Ok(done)
     }
 
-    async fn finish(&self, incoming: Incoming, outcome: Outcome, diff: Option<Diff>) {
+    async fn finish(&self, incoming: Incoming, mut outcome: Outcome, diff: Option<Diff>) {
         let Incoming { worker, request, reply_to, received, .. } = incoming;
         self.recorder.record(&worker, &request, &outcome, diff, received.elapsed());
+        // A client takes a code that it does not know for an outage.
+        if let Err(Refusal { code: code @ Code::FieldConflict, .. }) = &mut outcome
+            && !request.knows_field_conflict
+        {
+            *code = Code::Conflict;
+        }
         self.bus.reply(reply_to, outcome).await;
     }
 

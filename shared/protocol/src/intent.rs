@@ -300,6 +300,9 @@ pub struct Request {
     /// Set by a shadow. The writer makes the intent a dry run, and queues it apart from live work.
     #[serde(default, skip_serializing_if = "is_default")]
     pub shadow: bool,
+    /// Says that the sender knows [`Code::FieldConflict`](crate::Code::FieldConflict). Others are told `Conflict`.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub knows_field_conflict: bool,
 }
 
 impl From<Intent> for Request {

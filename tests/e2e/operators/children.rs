@@ -3,13 +3,13 @@
 use std::{
     sync::{
         Arc, Barrier,
-        atomic::{AtomicBool, Ordering},
+        atomic::{AtomicBool, AtomicUsize, Ordering},
     },
     time::Duration,
 };
 
 use kubebus_bus::Role;
-use kubebus_runtime::{Feed, Intent, Kind, Object, Plan, Worker, Writer};
+use kubebus_runtime::{Feed, Intent, Kind, Object, Plan, Version, Worker, Writer};
 use kubebus_sandbox::{Sandbox, condition, consistently, eventually, eventually_eq};
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -46,7 +46,7 @@ fn parents(
     let here = |feed: Feed| feed.namespace(name);
     let widgets = worker.manage::<Widget>().narrow(here).build();
     worker.own::<ConfigMap>().narrow(here).build();
-    worker.own::<Secret>().narrow(here).build();
+    worker.own::<Version<Secret>>().narrow(here).build();
     worker.own::<Deployment>().narrow(here).build();
     run(sb, worker, move |cx| {
         let Some(widget) = cx.get(&widgets, cx.key())? else { return Ok(Plan::none()) };
@@ -119,6 +119,45 @@ pub async fn a_secrets_values_stay_out_of_its_owners_status(Rig { sb, .. }: &Rig
     parent(sb, "quiet", json!([secret])).await;
     let _running = parents(sb, "quiet", |_| {});
     assert_eq!(synced(sb, "quiet").await["message"], "Secret quiet/it is refused as invalid");
+}
+
+pub async fn a_secret_loses_a_dropped_key_and_is_repaired_from_its_metadata(Rig { sb, .. }: &Rig) {
+    let secret = |data| json!([{"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "it"}, "stringData": data}]);
+    parent(sb, "revoked", secret(json!({"a": "1", "b": "2"}))).await;
+    let _running = parents(sb, "revoked", |_| {});
+    synced(sb, "revoked").await;
+    let data = async || sb.api().field("v1", "Secret", "revoked/it", "/data").await;
+    for spec in [json!({"children": secret(json!({"a": "1"}))}), json!({"other": 1})] {
+        sb.api().patch(WIDGET, "Widget", "revoked/parent", json!({"spec": spec})).await;
+        synced(sb, "revoked").await;
+        assert_eq!(data().await, json!({"a": "MQ=="}));
+    }
+    sb.api().patch("v1", "Secret", "revoked/it", json!({"data": {"a": "Mg=="}})).await;
+    eventually_eq("the repair", json!({"a": "MQ=="}), data).await;
+}
+
+pub async fn a_clean_up_is_not_repeated_for_a_change_made_meanwhile(Rig { sb, .. }: &Rig) {
+    parent(sb, "busy", json!([])).await;
+    let mut worker = Worker::new("busy", "test");
+    let widgets = worker.manage::<Widget>().narrow(|feed| feed.namespace("busy")).build();
+    let runs = Arc::new(AtomicUsize::new(0));
+    let (api, counted) = (sb.api().clone(), runs.clone());
+    worker.clean_up(&widgets, "example.com/ours", move |_| {
+        let (api, run) = (api.clone(), counted.fetch_add(1, Ordering::SeqCst));
+        async move {
+            api.patch_status(WIDGET, "Widget", "busy/parent", json!({"status": {"run": run}})).await;
+            Ok::<_, String>(())
+        }
+    });
+    let _running = run(sb, worker, move |cx| {
+        Ok(cx.get(&widgets, cx.key())?.map(|it| it.plan().finalizer("example.com/ours")).unwrap_or_default())
+    });
+    let field = async |pointer| sb.api().field(WIDGET, "Widget", "busy/parent", pointer).await;
+    eventually("the finalizer", async || field("/metadata/finalizers").await.is_array()).await;
+    sb.api().delete(WIDGET, "Widget", "busy/parent").await;
+    eventually("the object to go", async || field("").await.is_null() || runs.load(Ordering::SeqCst) > 1)
+        .await;
+    assert_eq!(runs.load(Ordering::SeqCst), 1);
 }
 
 /// The pass is stopped between its read and its writes, while the owner changes back.

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use kubebus_runtime::{Feed, FeedState, Plan, Worker};
+use kubebus_runtime::{Feed, FeedState, Managed, Plan, Worker};
 use kubebus_sandbox::{Port, eventually, eventually_eq, tools};
 use parking_lot::Mutex;
 use serde::Deserialize;
@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use super::{Rig, run};
 use crate::{
     extend::prepared,
-    foundation::{config_map, config_maps},
+    foundation::{config_map, config_maps, widgets},
 };
 
 pub async fn a_misspelt_kind_is_named(Rig { sb, .. }: &Rig) {
@@ -52,6 +52,33 @@ pub async fn a_field_of_the_wrong_type_is_named(Rig { sb, .. }: &Rig) {
     let unreadable = async || maps.get(&"typed/it".into()).err().filter(|it| it.state == FeedState::Live);
     let unknown = eventually("the object to be unreadable", unreadable).await.to_string();
     assert!(unknown.starts_with("ConfigMap typed/it is unknown: data.size: invalid type"), "{unknown}");
+}
+
+pub async fn a_status_that_its_crd_cannot_hold_is_named(Rig { sb, .. }: &Rig) {
+    let schema = json!({"openAPIV3Schema": {"type": "object", "properties": {"status": {"type": "object"}}}});
+    let mistakes = [
+        ("bare", Value::Null, "Widget.bare.example.com has no status subresource"),
+        ("narrow", json!({"status": {}}), "lacks a field of its status: unknown field \"status.ready\""),
+    ];
+    let named = mistakes.map(async |(name, subresources, cause)| {
+        let group = format!("{name}.example.com");
+        let version = json!({"name": "v1", "served": true, "storage": true, "schema": schema, "subresources": subresources});
+        let mut crd = widgets(&["v1"]);
+        let changes = json!({"metadata": {"name": format!("widgets.{group}")}, "spec": {"group": group, "versions": [version]}});
+        json_patch::merge(&mut crd, &changes);
+        sb.api().install_crd(crd).await;
+        let (api_version, metadata) = (format!("{group}/v1"), json!({"namespace": "default", "name": "it"}));
+        sb.api().create(json!({"apiVersion": api_version, "kind": "Widget", "metadata": metadata})).await;
+        let mut worker = Worker::new(name, "test");
+        let all = worker.feed::<Managed<Value>>(Feed::new(&api_version, "Widget")).keys(|it| [it.key()]).build();
+        let _running = run(sb, worker, move |cx| Ok(cx.get(&all, cx.key())?.unwrap().plan().status(json!({"ready": 1}))));
+        eventually("doctor to name the cause", async || {
+            let page = sb.kubebus(["doctor"]).output().await.stdout;
+            if page.contains(cause) { Ok(()) } else { Err(page) }
+        })
+        .await;
+    });
+    futures::future::join_all(named).await;
 }
 
 pub async fn a_pass_learns_of_a_hold_and_of_its_end(Rig { sb, .. }: &Rig) {

@@ -1,8 +1,9 @@
 //! The writes that children and statuses are made of.
 
-use kubebus_bus::Role;
+use kubebus_bus::{Error, Role};
+use kubebus_protocol::{Done, Request};
 use kubebus_runtime::{Code, Intent, Object, Plan, Worker, Writer};
-use kubebus_sandbox::{Sandbox, eventually, eventually_eq};
+use kubebus_sandbox::{PATIENCE, Sandbox, eventually, eventually_eq};
 use serde_json::{Value, json};
 
 use super::{Rig, calls_of, run};
@@ -62,6 +63,11 @@ pub async fn a_field_of_another_manager_is_a_refusal_that_names_it(Rig { sb, .. 
     let live = read(&writer, &config_map("contested", "it", Value::Null)).await;
     let refusal = writer.send(live.apply(json!({"data": {"a": "2"}}))).await.unwrap_err();
     assert_eq!(refusal.code.as_str(), "field-conflict");
+    // A client of release 1 would read that code as an outage.
+    let bus = connect(&sb.nats_url(), "contested", Role::Worker).await;
+    let request = Request::from(live.apply(json!({"data": {"a": "2"}})));
+    let earlier = bus.request::<Done>(bus.subjects().write(bus.identity()), &request, None, PATIENCE).await;
+    assert!(matches!(&earlier, Err(Error::Refused(it)) if it.code == Code::Conflict), "{earlier:?}");
     assert!(!refusal.code.is_stale_read() && !refusal.code.is_transient());
     assert!(refusal.message.contains("kubectl-create") && refusal.message.contains(".data.a"), "{refusal}");
 }

@@ -216,7 +216,8 @@ fn replica_troubles(service: &Service) -> impl Iterator<Item = Finding> {
         });
         let failing = details.get(FAILING).map(|keys| {
             let fix =
-                "for `conflict`, find what keeps changing the object; else check webhooks and flow control";
+                "its log has each cause; for `conflict`, find what keeps changing the object, and for `timeout` or \
+                 `busy`, check webhooks and flow control";
             Finding::warning("services", format!("{name} keeps failing for {keys}"), fix)
         });
         impaired.into_iter().chain(failing)

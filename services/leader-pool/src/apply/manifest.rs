@@ -1,8 +1,7 @@
 //! From a file's bytes to the objects that it asks for.
 
-use base64::prelude::{BASE64_STANDARD, Engine};
 use encoding_rs::UTF_8;
-use kubebus_runtime::{Target, election::Pool};
+use kubebus_runtime::{Target, election::Pool, json::fold_string_data};
 use serde_json::Value;
 
 /// What the API server sets, as found in a file made with `kubectl get -o yaml`.
@@ -127,13 +126,10 @@ fn prepare(mut object: Value) -> Result<(Target, Value), String> {
     for field in ["labels", "annotations"] {
         texts(&object["metadata"], field)?;
     }
-    // The API server never gives stringData back, so it could be neither compared nor removed.
-    if target.kind_name() == "Secret" {
+    if target.is_secret() {
         texts(&object, "data")?;
-        for (name, text) in texts(&object, "stringData")? {
-            object["data"][name] = BASE64_STANDARD.encode(text).into();
-        }
-        object.as_object_mut().map(|fields| fields.remove("stringData"));
+        texts(&object, "stringData")?;
+        fold_string_data(&mut object);
     }
     object.as_object_mut().map(|fields| fields.remove("status"));
     Ok((target, object))

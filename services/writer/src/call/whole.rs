@@ -21,7 +21,8 @@ pub(super) async fn create(
     let mut apply = intent.clone().against("", NO_OBJECTS_VERSION).force();
     apply.verb = Verb::Apply;
     executor.call(caller, &apply).await.map_err(|mut refusal| {
-        if refusal.code == Code::Conflict {
+        // A race for a ResourceQuota is a conflict too, and says nothing about the object.
+        if refusal.code == Code::Conflict && !refusal.message.contains("on resourcequotas") {
             refusal.code = Code::AlreadyExists;
             refusal.message = format!("{} already exists", intent.target);
         }

@@ -25,7 +25,7 @@ pub(crate) struct Hooks {
 
 impl Worker {
     /// Has `check` judge each object of a kind that is created or updated. It gets the object and, for an
-    /// update, its earlier state. An error refuses the request with that text.
+    /// update, its earlier state if that decodes. An error refuses the request with that text.
     ///
     /// An update that changes only the finalizers or the owners is not judged, so that an object which has become
     /// invalid can still be deleted. [`Program`](crate::Program) serves the webhook.
@@ -34,7 +34,8 @@ impl Worker {
         check: impl Fn(&K, Option<&K>) -> Result<(), E> + Send + Sync + 'static,
     ) {
         let judge = move |request: &Request, _: &mut Value| {
-            check(&request.read()?, request.read_old()?.as_ref())
+            // An object that no longer decodes must stay open to being mended.
+            check(&request.read()?, request.read_old().ok().flatten().as_ref())
                 .map_err(|why| Refusal::Invalid(why.to_string()))
         };
         self.hooks.validating.push((self.grants.feed_of::<K>(), Box::new(judge)));
@@ -171,6 +172,11 @@ mod tests {
             panic!("it is allowed")
         };
         assert!(why.contains("no valid Box: size: invalid type"), "{why}");
+        assert_eq!(
+            validate(object(1), object("big")),
+            Ok(()),
+            "an object that does not decode can be mended"
+        );
         let mut old = object(9);
         old["metadata"]["finalizers"] = json!(["a/b"]);
         assert_eq!(validate(object(9), old), Ok(()));

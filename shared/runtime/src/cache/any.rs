@@ -13,7 +13,7 @@ use super::{
     updater::{Data, decoded, keep_in_step},
 };
 use crate::{
-    model::{Key, Object},
+    model::{Key, Object, Unknown},
     schedule::Schedule,
 };
 
@@ -35,6 +35,8 @@ pub(crate) trait AnyCache: Send + Sync {
     fn unsettled(&self) -> Option<String>;
     /// Why the cache is not complete now, if so.
     fn incomplete(&self) -> Option<String>;
+    /// One object that cannot be read, if there is any.
+    fn unreadable(&self) -> Option<Unknown>;
     fn keys(&self) -> Vec<Key>;
     fn has_key(&self, key: &Key) -> bool;
     fn cached(&self, key: &Key) -> Cached;
@@ -67,6 +69,10 @@ impl<T: Data> AnyCache for Cache<T> {
         let status = &self.state.read().status;
         (!status.state.is_complete())
             .then(|| format!("{} is {} ({})", self.feed, status.word(), status.detail))
+    }
+
+    fn unreadable(&self) -> Option<Unknown> {
+        self.state.read().table.objects.iter().find_map(|(key, slot)| slot.read(&self.feed, key).err())
     }
 
     fn keys(&self) -> Vec<Key> {
@@ -111,7 +117,7 @@ impl<T: Data> Cache<T> {
         match decoded(|| Object::from_json(object)) {
             Ok(object) => Slot::Known(Arc::new(object)),
             Err(why) => Slot::Unreadable(Box::new(Unreadable {
-                uid: String::new(),
+                uid: object["metadata"]["uid"].as_str().unwrap_or_default().into(),
                 resource_version: String::new(),
                 why,
                 stand_in: self.state.read().table.objects.get(key).and_then(Slot::placed_by).cloned(),

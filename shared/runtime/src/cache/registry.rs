@@ -3,6 +3,7 @@
 use std::{collections::HashSet, sync::Arc};
 
 use kubebus_bus::Bus;
+use kubebus_protocol::Feed;
 use parking_lot::Mutex;
 use tokio::sync::SetOnce;
 use tokio_util::sync::CancellationToken;
@@ -53,6 +54,12 @@ impl Registry {
     pub fn keys(&self) -> Vec<Key> {
         let added = self.added_keys.lock().clone();
         self.caches().iter().flat_map(|cache| cache.keys()).chain(added).collect()
+    }
+
+    /// Whether every cache of `feed` has this object. Each follows the feed at its own pace.
+    pub fn all_show(&self, feed: &Feed, key: &Key, uid: &str) -> bool {
+        let shows = |cache: &Arc<dyn AnyCache>| cache.cached(key).object.is_some_and(|(held, _)| held == uid);
+        self.caches().iter().filter(|cache| cache.feed() == feed).all(shows)
     }
 
     pub fn has_key(&self, key: &Key) -> bool {

@@ -139,15 +139,8 @@ impl<T: 'static> View<'_, T> {
 
     pub fn get(&self, key: &Key) -> Result<Option<Arc<Object<T>>>, Unknown> {
         let corrected = self.corrected().find(|(corrected, _)| *corrected == key);
-        match corrected.map_or_else(|| self.state.table.objects.get(key), |(_, slot)| slot) {
-            None => Ok(None),
-            Some(Slot::Known(object)) => Ok(Some(object.clone())),
-            Some(Slot::Unreadable(object)) => Err(Unknown::new(
-                format_args!("{} {key}", self.cache.feed.kind),
-                &object.why,
-                FeedState::Live,
-            )),
-        }
+        let slot = corrected.map_or_else(|| self.state.table.objects.get(key), |(_, slot)| slot);
+        slot.map(|slot| slot.read(&self.cache.feed, key).cloned()).transpose()
     }
 
     pub fn list(&self, index: usize, value: &str) -> Result<Vec<Arc<Object<T>>>, Unknown> {

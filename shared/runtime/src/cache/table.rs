@@ -7,8 +7,9 @@ use std::{
 };
 
 use educe::Educe;
+use kubebus_protocol::{Feed, FeedState};
 
-use crate::model::{Key, Object};
+use crate::model::{Key, Object, Unknown};
 
 type Mapping<T, V> = Box<dyn Fn(&Object<T>) -> Vec<V> + Send + Sync>;
 
@@ -56,6 +57,15 @@ pub(crate) struct Unreadable<T> {
 }
 
 impl<T> Slot<T> {
+    pub fn read(&self, feed: &Feed, key: &Key) -> Result<&Arc<Object<T>>, Unknown> {
+        match self {
+            Self::Known(object) => Ok(object),
+            Self::Unreadable(object) => {
+                Err(Unknown::new(format_args!("{} {key}", feed.kind), &object.why, FeedState::Live))
+            }
+        }
+    }
+
     pub fn placed_by(&self) -> Option<&Arc<Object<T>>> {
         match self {
             Self::Known(object) => Some(object),

@@ -1,12 +1,12 @@
 //! The part of a plan that says how things should be, and leaves the writes to the runtime.
 
 use jiff::Timestamp;
-use kubebus_protocol::Intent;
+use kubebus_protocol::{Intent, Target};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::{
-    Condition, Plan, Subject,
+    Condition, Object, Plan, Subject,
     json::{replacing, without_nulls},
 };
 
@@ -19,6 +19,8 @@ pub struct Desired {
     pub finalizers: Vec<String>,
     /// See [`Plan::children`]. With `None` the children are left as they are.
     pub children: Option<Vec<Value>>,
+    /// See [`Plan::spare`].
+    pub spared: Vec<Target>,
     /// See [`Plan::report_children`].
     pub children_condition: Option<String>,
     /// See [`Plan::status`].
@@ -39,6 +41,14 @@ impl Plan {
     pub fn children(mut self, children: impl IntoIterator<Item: Serialize>) -> Self {
         let children = Vec::from_iter(children.into_iter().map(|child| self.desired.json(child)));
         self.desired.children.get_or_insert_default().extend(children);
+        self
+    }
+
+    /// Leaves a child that exists as it is: it is not pruned, not repaired, and not made again if it goes. This
+    /// counts as a call of [`Self::children`], so the children that are neither planned nor spared are deleted.
+    pub fn spare<T>(mut self, child: &Object<T>) -> Self {
+        self.desired.children.get_or_insert_default();
+        self.desired.spared.push(child.target());
         self
     }
 
@@ -129,7 +139,7 @@ impl Desired {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::model::{Managed, Object};
+    use crate::model::Managed;
 
     const NOW: &str = "2027-01-02T03:04:05Z";
     const EARLIER: &str = "2027-01-01T00:00:00Z";

@@ -1,6 +1,8 @@
 //! Comparing and patching objects as JSON.
 
-use serde_json::Value;
+use base64::prelude::{BASE64_STANDARD, Engine};
+use kubebus_protocol::Target;
+use serde_json::{Value, json};
 
 /// An object less what changes without anyone editing it.
 pub fn content(object: &Value) -> Value {
@@ -19,6 +21,17 @@ pub fn replacing(old: &Value, mut new: Value) -> Value {
         }
     }
     new
+}
+
+/// Moves a Secret's `stringData` into its `data`. The API server never gives `stringData` back, so a value in it
+/// could be neither compared nor removed. If a value is not text, all is left for the API server to refuse.
+pub fn fold_string_data(object: &mut Value) {
+    let encoded =
+        |(name, text): (&String, &Value)| Some((name.clone(), BASE64_STANDARD.encode(text.as_str()?)));
+    let texts = object["stringData"].as_object().filter(|_| Target::of(object).is_secret());
+    if let Some(data) = texts.and_then(|texts| texts.iter().map(encoded).collect::<Option<Value>>()) {
+        json_patch::merge(object, &json!({"data": data, "stringData": null}));
+    }
 }
 
 /// Leaves out the fields that are null, as the API server does.
@@ -49,10 +62,11 @@ pub(crate) fn edited(whole: &Value, before: &Value, after: &Value) -> Value {
         (Value::Array(items), Value::Array(old), Value::Array(new)) if items.len() == old.len() => {
             let item = |(place, item): (usize, &Value)| {
                 let is_named_alike = |old: &Value| old.get("name").is_some_and(|name| *name == item["name"]);
-                let is_in_place = old.get(place).is_some_and(|old| old == item || is_named_alike(old));
+                let find = |is_it: &dyn Fn(&Value) -> bool| {
+                    old.get(place).is_some_and(is_it).then_some(place).or_else(|| old.iter().position(is_it))
+                };
                 let is_changed_in_place = old.len() == new.len() && item.get("name").is_none();
-                let origin = is_in_place.then_some(place);
-                let origin = origin.or_else(|| old.iter().position(|old| old == item || is_named_alike(old)));
+                let origin = find(&|old| old == item).or_else(|| find(&is_named_alike));
                 match origin.or(is_changed_in_place.then_some(place)) {
                     Some(origin) => edited(&items[origin], &old[origin], item),
                     None => item.clone(),
@@ -67,7 +81,6 @@ pub(crate) fn edited(whole: &Value, before: &Value, after: &Value) -> Value {
 #[cfg(test)]
 mod tests {
     use proptest::{prelude::*, test_runner::RngSeed};
-    use serde_json::json;
 
     use super::*;
 
@@ -88,6 +101,14 @@ mod tests {
             json!({"default": 0, "list": [{"name": "new"}, {"name": "a", "image": "new"}, {"name": "b"}]});
         let list = json!([{"name": "new"}, {"name": "a", "x": 1, "image": "new"}, {"name": "b", "x": 2}]);
         assert_eq!(edited(&whole, &before, &after), json!({"x": 1, "list": list}));
+    }
+
+    #[test]
+    fn items_of_one_name_keep_their_own_unknown_fields() {
+        let whole = json!([{"name": "v", "at": "a", "x": 1}, {"name": "v", "at": "b", "x": 2}]);
+        let before = json!([{"name": "v", "at": "a"}, {"name": "v", "at": "b"}]);
+        let after = json!([{"name": "new"}, before[0], before[1]]);
+        assert_eq!(edited(&whole, &before, &after), json!([{"name": "new"}, whole[0], whole[1]]));
     }
 
     proptest! {

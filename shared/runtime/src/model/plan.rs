@@ -10,7 +10,8 @@ use super::{Desired, Unknown};
 
 /// The intents to send, in order, and when to look again unasked.
 ///
-/// Several intents may be made from one read of an object: each lands on what the one before it left.
+/// Several intents may be made from one read of an object: each lands on what the one before it left. A
+/// replacement or a JSON patch lands only as the first, and otherwise the key decides again.
 ///
 /// The first refusal ends the plan, and the key is retried with backoff. A refused Event does not,
 /// and heartbeats still go after a refusal by one of the writer's guards.

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use kubebus_protocol::{Intent, Reply, Target, secret::COPIES};
+use kubebus_protocol::{FeedState, Intent, Reply, Target, secret::COPIES};
 use serde_json::{Value, json};
 
 use super::RecordedPass;
@@ -49,9 +49,15 @@ impl Hidden {
     }
 }
 
+/// The values in a field. One that is not text, as a worker may plan by mistake, is made text first.
 fn texts<'a>(object: &'a mut Value, field: &str) -> impl Iterator<Item = &'a mut String> {
     let values = object.get_mut(field).and_then(Value::as_object_mut).into_iter().flatten();
-    values.filter_map(|(_, value)| if let Value::String(text) = value { Some(text) } else { None })
+    values.filter_map(|(_, value)| {
+        if !value.is_string() && !value.is_null() {
+            *value = value.to_string().into();
+        }
+        if let Value::String(text) = value { Some(text) } else { None }
+    })
 }
 
 fn replace_everywhere(value: &mut Value, replacements: &[(String, String)]) {
@@ -82,6 +88,13 @@ impl RecordedPass {
             .iter_mut()
             .flat_map(|read| &mut read.objects)
             .for_each(|object| hidden.hide_if_secret(object));
+        // The reason why a Secret did not decode may quote a value.
+        let of_secrets = self.reads.iter_mut().filter(|read| read.feed.kind_name() == "Secret");
+        for unknown in of_secrets.filter_map(|read| read.unknown.as_mut()) {
+            if unknown.state == FeedState::Live {
+                hidden.plain.insert(std::mem::replace(&mut unknown.why, HIDDEN.into()));
+            }
+        }
         for answer in &mut self.answers {
             hidden.hide_in(&mut answer.intent);
             match &mut answer.outcome {
@@ -123,18 +136,20 @@ mod tests {
         let target = Target::of(&stored(""));
         let patch = |body| json!({"verb": "patch", "target": target, "body": body});
         let read = json!({"feed": {}, "query": "all", "api_version": "v1", "objects": [stored("long-read\n"), stored("customers")]});
+        let unknown = json!({"what": "Secret s", "why": "invalid type: string bad-1", "state": "live"});
+        let undecoded = json!({"feed": {"kind": "Secret"}, "query": "all", "api_version": "v1", "objects": [], "unknown": unknown});
         let pass = json!({
             "worker": "w", "version": "1", "key": "customers", "key_exists": true, "time": "2027-01-01T00:00:00Z",
-            "reads": [read],
+            "reads": [read, undecoded], "halt": "Secret s is unknown: invalid type: string bad-1",
             "answers": [{"intent": Intent::get(target.clone()), "outcome": {"ok": {"object": stored("got-1")}}}],
             "plan": {
-                "intents": [patch(json!({"stringData": {"k": "set-1"}})), patch(json!([{"op": "add", "value": "set-2"}]))],
+                "intents": [patch(json!({"stringData": {"k": "set-1", "pin": 918273}})), patch(json!([{"op": "add", "value": "set-2"}]))],
                 "desired": {"children": [secret("stringData", "child-1"), {"data": {"url": "db://me:long-read@host"}}]},
             },
         });
         let text =
             RecordedPass::parse_all(&pass.to_string()).unwrap().remove(0).without_secrets().to_string();
-        for value in ["copy-1", "long-read", "got-1", "set-1", "set-2", "child-1"] {
+        for value in ["copy-1", "long-read", "got-1", "set-1", "set-2", "child-1", "bad-1", "918273"] {
             assert!(
                 !text.contains(value) && !text.contains(&BASE64_STANDARD.encode(value)),
                 "{value} is in {text}"

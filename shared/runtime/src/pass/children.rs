@@ -9,14 +9,17 @@ use std::{
 };
 
 use kubebus_bus::hash;
-use kubebus_protocol::{Code, Done, Intent, Refusal, Target, refusal};
+use kubebus_protocol::{Code, Done, Feed, Intent, Refusal, Selector, Target, refusal};
 use serde::{Deserialize, Deserializer};
 use serde_json::{Value, json};
 
 use super::{sequence::Sequence, upkeep::Upkeep};
 use crate::{
     cache::Store,
-    model::{Halt, Key, Object, Owner, Subject, json::content},
+    model::{
+        Halt, Key, Object, Owner, Subject,
+        json::{content, fold_string_data},
+    },
     write::{decode, found},
 };
 
@@ -35,10 +38,13 @@ pub(crate) struct Child {
 impl<'de> Deserialize<'de> for Child {
     fn deserialize<D: Deserializer<'de>>(reader: D) -> Result<Self, D::Error> {
         let object = Value::deserialize(reader)?;
+        // Where a feed has only metadata, the version is the one sign that the rest has changed.
+        let mut fields = object.as_object().into_iter().flat_map(|fields| fields.keys());
+        let is_bare = fields.all(|name| matches!(name.as_str(), "apiVersion" | "kind" | "metadata"));
         Ok(Self {
             owners: Vec::deserialize(&object["metadata"]["ownerReferences"]).unwrap_or_default(),
             terminating: !object["metadata"]["deletionTimestamp"].is_null(),
-            content: hash(content(&object)),
+            content: if is_bare { hash(&object) } else { hash(content(&object)) },
         })
     }
 }
@@ -60,9 +66,15 @@ impl Child {
     }
 }
 
-/// The children of one key that are known to be as planned.
+/// What earlier passes found out about the children of one key.
 #[derive(Default)]
-pub(crate) struct Checks(HashMap<Target, Check>);
+pub(crate) struct Checks {
+    as_planned: HashMap<Target, Check>,
+    /// The uids of the children that the last plan lacked.
+    unwanted: HashSet<String>,
+    /// Whether a child waits for a second plan to lack it. Whoever runs that pass resets this.
+    pub needs_another_pass: bool,
+}
 
 struct Check {
     /// A hash of the manifest.
@@ -120,8 +132,8 @@ impl<'a, 'cx> Family<'a, 'cx> {
         Self { upkeep, sequence, owner, checks, is_confirmed: false }
     }
 
-    /// Applies `wanted`, prunes the other children, and gives the refusals.
-    pub async fn keep(mut self, wanted: Vec<Value>) -> Result<Vec<Refusal>, Halt> {
+    /// Applies `wanted`, prunes the children that are neither in it nor `spared`, and gives the refusals.
+    pub async fn keep(mut self, wanted: Vec<Value>, spared: &[Target]) -> Result<Vec<Refusal>, Halt> {
         let mut refusals = Vec::new();
         let mut kept = HashSet::new();
         for manifest in wanted {
@@ -134,17 +146,35 @@ impl<'a, 'cx> Family<'a, 'cx> {
             };
             refusals.extend(outcome.err());
         }
-        self.checks.0.retain(|target, _| kept.contains(&identity(target)));
+        self.checks.as_planned.retain(|target, _| kept.contains(&identity(target)));
+        kept.extend(spared.iter().map(identity));
         // A child that is no longer wanted may still be needed while its successor is refused.
-        if !refusals.is_empty() {
-            return Ok(refusals);
-        }
+        if refusals.is_empty() { self.prune(&kept).await } else { Ok(refusals) }
+    }
+
+    /// A child may have reached the caches only after the worker read them. So it is deleted once a second plan,
+    /// which was made in sight of it, lacks it too.
+    async fn prune(&mut self, kept: &HashSet<(String, Key)>) -> Result<Vec<Refusal>, Halt> {
+        let cx = self.sequence.cx;
+        let seen_before = std::mem::take(&mut self.checks.unwanted);
+        let mut unwanted = Vec::new();
         for store in &self.upkeep.children {
-            for child in self.sequence.cx.list(store, Child::BY_CONTROLLER, &self.owner.uid)? {
+            for child in cx.list(store, Child::BY_CONTROLLER, &self.owner.uid)? {
                 if !child.terminating && !kept.contains(&identity(&child.target())) {
-                    let delete = child.delete().propagation("Background");
-                    refusals.extend(self.write(delete.because("its owner no longer wants it")).await?.err());
+                    if cx.registry.all_show(store.feed(), &child.key(), &child.uid) {
+                        self.checks.unwanted.insert(child.uid.clone());
+                    }
+                    unwanted.push(child);
                 }
+            }
+        }
+        let mut refusals = Vec::new();
+        for child in unwanted {
+            if seen_before.contains(&child.uid) {
+                let delete = child.delete().propagation("Background");
+                refusals.extend(self.write(delete.because("its owner no longer wants it")).await?.err());
+            } else {
+                self.checks.needs_another_pass = true;
             }
         }
         Ok(refusals)
@@ -164,9 +194,6 @@ impl<'a, 'cx> Family<'a, 'cx> {
                 "{target} is not in its owner's namespace, which Kubernetes requires"
             ));
         }
-        let Some(store) = self.upkeep.children.iter().find(|store| store.feed().may_hold(&target)) else {
-            return Err(refusal!(Invalid, "{target} is in no feed that the worker declared with `own`"));
-        };
         let mut controller = json!(self.owner.object().as_controller());
         controller["blockOwnerDeletion"] = true.into();
         let mut owners = manifest["metadata"]["ownerReferences"].as_array().cloned().unwrap_or_default();
@@ -175,7 +202,21 @@ impl<'a, 'cx> Family<'a, 'cx> {
         let namespace = Some(&target.namespace).filter(|namespace| !namespace.is_empty());
         let metadata = json!({"namespace": namespace, "ownerReferences": owners, "labels": {WORKER_LABEL: self.upkeep.worker}});
         json_patch::merge(&mut manifest, &json!({"metadata": metadata}));
-        Ok((store, target, manifest))
+        fold_string_data(&mut manifest);
+        // A label that is not text is left for the API server to refuse.
+        let labels = manifest["metadata"]["labels"].as_object().into_iter().flatten();
+        let labels =
+            labels.filter_map(|(name, value)| Some((name.clone(), value.as_str()?.into()))).collect();
+        let shows_it = |feed: &Feed| {
+            feed.may_hold(&target) && feed.labels.parse::<Selector>().is_ok_and(|it| it.matches(&labels))
+        };
+        match self.upkeep.children.iter().find(|store| shows_it(store.feed())) {
+            Some(store) => Ok((store, target, manifest)),
+            None => Err(refusal!(
+                Invalid,
+                "{target} is in no feed that the worker declared with `own`; check its kind, namespace and labels"
+            )),
+        }
     }
 
     async fn apply(&mut self, store: &Store<Child>, target: Target, manifest: Value) -> Judged<()> {
@@ -184,7 +225,7 @@ impl<'a, 'cx> Family<'a, 'cx> {
             Err(refusal) => return Ok(Err(refusal)),
         };
         let fingerprint = hash(&manifest);
-        let earlier = self.checks.0.remove(&target);
+        let earlier = self.checks.as_planned.remove(&target);
         let intent = match live {
             None => Intent::create(manifest).whole().because("its owner wants it"),
             Some(live) if !live.belongs_to(&self.owner.uid) => {
@@ -214,14 +255,14 @@ impl<'a, 'cx> Family<'a, 'cx> {
                         version: live.resource_version.clone(),
                         content: Some(live.content),
                     };
-                    self.checks.0.insert(target, check);
+                    self.checks.as_planned.insert(target, check);
                     return Ok(Ok(()));
                 }
                 apply.because("it differs from what its owner wants")
             }
         };
         Ok(self.write(intent).await?.map(|done| {
-            self.checks.0.insert(
+            self.checks.as_planned.insert(
                 target,
                 Check { manifest: fingerprint, version: done.resource_version, content: None },
             );

@@ -4,6 +4,7 @@ use std::panic::AssertUnwindSafe;
 
 use futures::{FutureExt, future::BoxFuture};
 use kubebus_protocol::{Intent, refusal};
+use serde::de::IgnoredAny;
 use serde_json::json;
 
 use super::{
@@ -15,6 +16,7 @@ use super::{
 use crate::{
     cache::{Data, Store},
     model::{Halt, Managed, Object, Subject, Unknown},
+    write::{decode, found},
 };
 
 /// A clean-up that has not begun. It begins when it is first polled.
@@ -87,7 +89,7 @@ pub(super) async fn clean_up(sequence: &mut Sequence<'_>, clean_ups: &[CleanUp])
     for CleanUp { finalizer, prepare, .. } in clean_ups {
         let due = prepare(cx)?.filter(|(subject, _)| subject.lifecycle.finalizers.contains(finalizer));
         let Some((subject, work)) = due else { continue };
-        let Subject { target, uid, resource_version, lifecycle } = &subject;
+        let Subject { target, uid, resource_version, .. } = &subject;
         let answer = sequence.send(hold_question(target.clone())).await;
         let Some(current) = cx.current_unless_stopped(answer)? else { return Ok(()) };
         // A late cache would repeat the clean-up, perhaps after a successor has taken the object's name.
@@ -100,10 +102,14 @@ pub(super) async fn clean_up(sequence: &mut Sequence<'_>, clean_ups: &[CleanUp])
                 .await
                 .map_err(|why| Halt::failed(format_args!("the clean-up for {finalizer} failed: {why}")))?;
         }
-        let rest = Vec::from_iter(lifecycle.finalizers.iter().filter(|name| *name != finalizer).cloned());
-        sequence
-            .send(setting(&subject, &rest).because(format!("the clean-up for {finalizer} is done")))
-            .await?;
+        // The object may have changed meanwhile, and a conflict would repeat the work.
+        let latest = found(sequence.send(Intent::get(target.clone())).await)?;
+        let latest = latest.as_ref().map(decode::<Managed<IgnoredAny>>).transpose()?;
+        if let Some(mut subject) = latest.filter(|latest| latest.uid == *uid).map(|latest| latest.subject()) {
+            subject.lifecycle.finalizers.retain(|name| name != finalizer);
+            let removal = setting(&subject, &subject.lifecycle.finalizers);
+            sequence.send(removal.because(format!("the clean-up for {finalizer} is done"))).await?;
+        }
         break;
     }
     Ok(())

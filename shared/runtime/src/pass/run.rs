@@ -35,6 +35,8 @@ const MAX_ASKS: usize = 256;
 const SHADOW_REST: Duration = Duration::from_secs(60);
 /// Nothing wakes a key when its worker is resumed, so one that was told of the hold looks again this often.
 const HELD_REST: Duration = Duration::from_secs(3);
+/// The wait before the pass that confirms that a child is no longer wanted.
+const SECOND_LOOK: Duration = Duration::from_millis(50);
 const MAX_TIMER: Duration = Duration::from_secs(365 * 24 * 3600);
 
 metrics::declare! {
@@ -165,6 +167,9 @@ impl Pass {
         let result = result.await;
         let sent = std::mem::take(&mut *live.sent.lock());
         timer = timer.into_iter().chain(sent.met_a_hold.then(|| Instant::now() + HELD_REST)).min();
+        let second_look =
+            std::mem::take(&mut state.checks.needs_another_pass).then(|| Instant::now() + SECOND_LOOK);
+        timer = timer.into_iter().chain(second_look).min();
         for new in sent.pending {
             state.pending.retain(|old| old.key != new.key || old.cache.id() != new.cache.id());
             state.pending.push(new);

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use kubebus_protocol::{Code, Done, Intent, Refusal, Verb};
+use kubebus_protocol::{Code, Done, Intent, PatchType, Refusal, Verb};
 
 use super::context::Context;
 
@@ -28,7 +28,9 @@ impl<'a> Sequence<'a> {
         let (verb, target) = (intent.verb, intent.target.clone());
         let read = (intent.uid.clone(), intent.resource_version.clone());
         let changes = intent.is_write() && matches!(verb, Verb::Patch | Verb::Apply | Verb::Replace);
-        if let Some(version) = self.written.get(&read) {
+        // These two mean what they do only on the very version that was read, so they meet a conflict instead.
+        let is_positional = verb == Verb::Replace || intent.patch_type == PatchType::Json;
+        if let Some(version) = self.written.get(&read).filter(|_| !is_positional) {
             intent.resource_version.clone_from(version);
         }
         let done = self.cx.send(intent).await.map_err(|mut refusal| {

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use kubebus_protocol::Refusal;
+use kubebus_protocol::{Code, Intent, Refusal, refusal};
 
 use super::{
     children::{Checks, Child, Family},
@@ -75,19 +75,36 @@ impl Upkeep {
         let mut refusals = Vec::new();
         // The children of an object that is being deleted are the garbage collector's.
         if let Some(wanted) = desired.children.take().filter(|_| !subject.lifecycle.terminating) {
-            refusals = Family::new(self, sequence, subject, checks).keep(wanted).await?;
+            refusals = Family::new(self, sequence, subject, checks).keep(wanted, &desired.spared).await?;
             desired
                 .conditions
                 .extend(desired.children_condition.as_deref().map(|name| report(name, &refusals)));
         }
         if let Some(patch) = desired.status_patch(subject, sequence.cx.now()) {
-            sequence.send(patch).await?;
+            send_status(sequence, patch).await?;
         }
         let rested = |refusal: Refusal| {
             let wait = refusal.retry_after().max(REFUSED_CHILD_REST);
             refusal.after(wait)
         };
         Ok(refusals.into_iter().next().map(rested))
+    }
+}
+
+/// Names the two mistakes in a CRD that would otherwise lose a status without a word, or with a wrong one.
+async fn send_status(sequence: &mut Sequence<'_>, patch: Intent) -> Result<(), Refusal> {
+    let target = patch.target.clone();
+    let done = sequence.send(patch).await.map_err(|mut refusal| {
+        if refusal.code == Code::NotFound {
+            refusal.message += "; if it exists, its CRD has no status subresource";
+        }
+        refusal
+    })?;
+    match done.warnings.iter().find(|warning| warning.contains("unknown field")) {
+        Some(warning) => {
+            Err(refusal!(Invalid, "the schema of {target} lacks a field of its status: {warning}"))
+        }
+        None => Ok(()),
     }
 }
 

@@ -76,7 +76,7 @@ impl Objects {
         object
     }
 
-    /// Marks an object that has finalizers. Any other goes, with all that it owns.
+    /// Marks an object that has finalizers. Any other goes, with all that has no other owner.
     pub fn delete(&mut self, id: &Id) {
         self.revision += 1;
         let Some(object) = self.all.get_mut(id) else { return };
@@ -90,11 +90,9 @@ impl Objects {
         let uid = object["metadata"]["uid"].take();
         self.all.remove(id);
         let is_owned = |object: &Value| {
-            object["metadata"]["ownerReferences"]
-                .as_array()
-                .into_iter()
-                .flatten()
-                .any(|owner| owner["uid"] == uid)
+            let owners = object["metadata"]["ownerReferences"].as_array().map_or(&[][..], Vec::as_slice);
+            let exists = |owner: &Value| self.all.values().any(|it| it["metadata"]["uid"] == owner["uid"]);
+            owners.iter().any(|owner| owner["uid"] == uid) && !owners.iter().any(exists)
         };
         let owned =
             Vec::from_iter(self.all.iter().filter(|(_, object)| is_owned(object)).map(|(id, _)| id.clone()));

@@ -62,6 +62,7 @@ pub struct Offline {
     upkeep: Upkeep,
     decide: Decide,
     cluster: Arc<Mutex<Cluster>>,
+    has_had_a_key: bool,
 }
 
 impl Offline {
@@ -71,7 +72,13 @@ impl Offline {
         cluster.grants = worker.grants;
         cluster.objects.now = Timestamp::from_second(START).unwrap_or_default();
         let cluster = Arc::new(Mutex::new(cluster));
-        Self { registry: worker.registry, upkeep: worker.upkeep, decide: Box::new(decide), cluster }
+        Self {
+            registry: worker.registry,
+            upkeep: worker.upkeep,
+            decide: Box::new(decide),
+            cluster,
+            has_had_a_key: false,
+        }
     }
 
     /// As [`Self::new`], for a [`Reconcile`]. If it awaits Tokio's I/O, enter a multi-threaded runtime first.
@@ -192,25 +199,41 @@ impl Offline {
     /// made. Events and heartbeats do not count as unrest, and timers do not fire.
     pub fn settle(&mut self) -> Result<Vec<Intent>, Error> {
         self.cluster.lock().writes.clear();
+        let mut checks = HashMap::<Key, Checks>::new();
         let mut round = 0;
         loop {
             round += 1;
             let before = self.cluster.lock().writes.len();
             let mut halted = None;
-            self.fill_caches();
-            for key in BTreeSet::from_iter(self.registry.keys()) {
+            let mut is_unfinished = false;
+            for key in self.keys()? {
                 let cx = self.context(key.as_str());
                 let decided = (self.decide)(&cx);
-                let halt = block_on(self.upkeep.carry_out(&cx, decided, &mut Checks::default())).err();
+                let checks = checks.entry(key.clone()).or_default();
+                let halt = block_on(self.upkeep.carry_out(&cx, decided, checks)).err();
+                is_unfinished |= std::mem::take(&mut checks.needs_another_pass);
                 halted = halted.or(halt.map(|halt| Error::Halted(key, halt)));
             }
             let writes = &self.cluster.lock().writes;
             match writes[before..].iter().find(|write| write.verb != Verb::Event && !write.heartbeat) {
+                None if is_unfinished && round < MAX_ROUNDS => {}
                 None => return halted.map_or_else(|| Ok(writes.clone()), Err),
-                Some(write) if round == MAX_ROUNDS => return Err(Error::Restless(Box::new(write.clone()))),
+                Some(write) if round >= MAX_ROUNDS => return Err(Error::Restless(Box::new(write.clone()))),
                 Some(_) => {}
             }
         }
+    }
+
+    /// The keys to run. A test in which a mistake in the objects leaves some out would pass for no reason.
+    fn keys(&mut self) -> Result<BTreeSet<Key>, Error> {
+        self.fill_caches();
+        if let Some(unknown) = self.registry.caches().iter().find_map(|cache| cache.unreadable()) {
+            return Err(Error::BadInput(unknown.to_string()));
+        }
+        let keys = BTreeSet::from_iter(self.registry.keys());
+        self.has_had_a_key |= !keys.is_empty();
+        let why = "no object stands for a key, so nothing would run; check each one's apiVersion, kind and namespace";
+        if self.has_had_a_key { Ok(keys) } else { Err(Error::BadInput(why.into())) }
     }
 
     /// Runs a recorded pass again, at its time and with its reads and answers, and gives the plan. Anything else

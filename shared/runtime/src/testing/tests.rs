@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use kubebus_protocol::{Code, Feed, Refusal, Target, Verb};
+use kubebus_protocol::{Code, Feed, Intent, Refusal, Target, Verb};
 use proptest::{prelude::*, test_runner::RngSeed};
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -61,7 +61,7 @@ fn family() -> Offline {
     })
 }
 
-fn maps(test: &Offline) -> Vec<String> {
+fn maps_in(test: &Offline) -> Vec<String> {
     test.list("ConfigMap").iter().map(|map| Target::of(map).name).collect()
 }
 
@@ -78,10 +78,10 @@ fn a_refused_child_is_reported_and_stops_only_the_pruning() {
     assert!(matches!(test.settle(), Err(Error::Halted(..))));
     let synced = |test: &Offline| test.get("Parent", "n/p").unwrap()["status"]["conditions"][0].take();
     assert_eq!(synced(&test)["message"], "create of ConfigMap n/c: over quota");
-    assert_eq!(maps(&test), ["a", "b", "d"]);
+    assert_eq!(maps_in(&test), ["a", "b", "d"]);
     test.refuse("ConfigMap", "n/c", None);
     test.settle().unwrap();
-    assert_eq!((maps(&test), &synced(&test)["status"]), (vec!["c".into(), "d".into()], &json!("True")));
+    assert_eq!((maps_in(&test), &synced(&test)["status"]), (vec!["c".into(), "d".into()], &json!("True")));
 }
 
 #[test]
@@ -91,7 +91,7 @@ fn a_plan_that_names_no_children_prunes_none() {
     });
     test.settle().unwrap();
     test.patch("Parent", "n/p", json!({"children": []})).unwrap();
-    assert_eq!((test.settle().unwrap(), maps(&test)), (vec![], vec!["a".into()]));
+    assert_eq!((test.settle().unwrap(), maps_in(&test)), (vec![], vec!["a".into()]));
 }
 
 #[test]
@@ -104,7 +104,7 @@ fn an_object_is_cleaned_up_even_if_its_pass_fails() {
     test.delete("Parent", "n/p").unwrap();
     assert!(test.get("Parent", "n/p").is_some());
     test.settle().unwrap();
-    assert_eq!((test.get("Parent", "n/p"), maps(&test)), (None, vec![]));
+    assert_eq!((test.get("Parent", "n/p"), maps_in(&test)), (None, vec![]));
 }
 
 #[test]
@@ -171,6 +171,87 @@ fn what_a_recording_lacks_is_unknown_and_never_absent() {
     assert!(asking.replay(&recorded("n/p")).unwrap_err().unknown().is_some());
 }
 
+#[test]
+fn a_child_that_arrives_during_a_pass_is_not_pruned_by_it() {
+    let mut worker = Worker::new("w", "1");
+    let parents = worker.manage::<Parent>().build();
+    let maps = worker.own::<Map>().build();
+    let mut test = Offline::new(worker, move |cx| {
+        let parent = cx.get(&parents, cx.key())?.unwrap();
+        let existing = cx.all(&maps)?;
+        let mut late = map("late");
+        let metadata = json!({"namespace": "n", "labels": {"kubebus.io/worker": "w"}, "ownerReferences": [parent.as_controller()]});
+        json_patch::merge(&mut late["metadata"], &metadata);
+        // This stands for the write of the key's last owner, which the caches show only now.
+        if existing.is_empty() {
+            futures::executor::block_on(cx.send(Intent::create(late)))?;
+        }
+        Ok(parent.plan().children(existing.iter().map(|it| map(&it.name))))
+    });
+    test.add_yaml(PARENT).unwrap();
+    assert!(test.settle().unwrap().iter().all(|write| write.verb != Verb::Delete));
+}
+
+#[test]
+fn a_second_json_patch_from_one_read_is_planned_again() {
+    let mut test = test(|_, parent| {
+        let unwanted = parent.children.iter().enumerate().filter(|(_, name)| *name != "c");
+        let remove = |(place, _)| {
+            parent.patch(json!([{"op": "remove", "path": format!("/children/{place}")}])).json_patch()
+        };
+        Ok(Plan::none().write_all(unwanted.map(remove)))
+    });
+    test.patch("Parent", "n/p", json!({"children": ["a", "b", "c"]})).unwrap();
+    test.settle().unwrap();
+    assert_eq!(test.get("Parent", "n/p").unwrap()["children"], json!(["c"]));
+}
+
+#[test]
+fn a_child_that_its_feed_would_not_show_is_refused() {
+    let mut worker = Worker::new("w", "1");
+    let parents = worker.manage::<Parent>().build();
+    worker.own::<Map>().narrow(|feed| feed.labels("app=x")).build();
+    let mut test =
+        Offline::new(worker, move |cx| Ok(cx.get(&parents, cx.key())?.unwrap().plan().children([map("a")])));
+    test.add_yaml(PARENT).unwrap();
+    assert!(test.settle().unwrap_err().to_string().contains("is in no feed"));
+}
+
+#[test]
+fn a_spared_child_is_neither_repaired_nor_made_again() {
+    let mut worker = Worker::new("w", "1");
+    let parents = worker.manage::<Parent>().build();
+    let maps = worker.own::<Map>().build();
+    let mut test = Offline::new(worker, move |cx| {
+        let parent = cx.get(&parents, cx.key())?.unwrap();
+        Ok(match cx.get(&maps, &"n/a".into())? {
+            _ if !parent.children.is_empty() => parent.plan().children([map("a"), map("b")]),
+            Some(child) => parent.plan().spare(&child),
+            None => parent.plan(),
+        })
+    });
+    test.add_yaml(PARENT).unwrap();
+    test.settle().unwrap();
+    test.patch("Parent", "n/p", json!({"children": []})).unwrap();
+    test.patch("ConfigMap", "n/a", json!({"data": {"k": "drift"}})).unwrap();
+    assert_eq!((test.settle().unwrap().len(), maps_in(&test)), (1, vec!["a".into()]));
+    test.delete("ConfigMap", "n/a").unwrap();
+    assert_eq!(test.settle().unwrap(), []);
+}
+
+#[test]
+fn objects_that_would_run_no_pass_fail_the_test() {
+    for (from, to, cause) in
+        [("[a, b]", "5", "children: invalid type"), ("Parent", "Parnet", "no object stands for a key")]
+    {
+        let mut test = family();
+        test.delete("Parent", "n/p").unwrap();
+        test.add_yaml(&PARENT.replace(from, to)).unwrap();
+        let error = test.settle().unwrap_err().to_string();
+        assert!(error.contains(cause), "{error}");
+    }
+}
+
 proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, cases: 64, ..Default::default() })]
 
@@ -192,7 +273,7 @@ proptest! {
             };
             let writes = test.settle().unwrap();
             prop_assert!(writes.iter().all(|write| write.target.name != "stranger" && write.verb != Verb::Event));
-            prop_assert_eq!(maps(&test), Vec::from_iter(wanted.iter().cloned().chain(["stranger".into()])));
+            prop_assert_eq!(maps_in(&test), Vec::from_iter(wanted.iter().cloned().chain(["stranger".into()])));
             for name in wanted {
                 prop_assert_eq!(&test.get("ConfigMap", &format!("n/{name}")).unwrap()["data"]["k"], "v");
             }

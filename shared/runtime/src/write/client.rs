@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use kubebus_bus::Bus;
-use kubebus_protocol::{Code, Done, Intent, Refusal, Request, Target, refusal};
+use kubebus_protocol::{Code, Done, Intent, Refusal, Request, Target, Verb, refusal};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
@@ -32,6 +32,7 @@ impl Writer {
 
     pub(crate) async fn deliver(&self, request: &mut Request) -> Result<Done, Refusal> {
         request.version = self.version.to_string();
+        request.knows_field_conflict = request.intent.verb == Verb::Apply;
         match self.bus.is_shadow() {
             true => Box::pin(shadow::send(&self.bus, request.clone())).await,
             false => exchange(&self.bus, request).await,
