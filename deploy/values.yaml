@@ -67,6 +67,8 @@ workers:
   # A worker of your own. Without `image` it gets its grants and no Deployment.
   # greeter:
   #   image: example.com/greeter:1.0
+  #   # For a worker in Python or Go: the chart runs `kubebus run` beside the image.
+  #   sidecar: true
   #   feeds: [{kind: ConfigMap, resource: configmaps, namespace: shop, labels: {greet: "yes"}}]
   #   rules: [{apiGroups: [""], resources: [configmaps], verbs: [get, patch], namespace: shop}]
   #   # Entries of a webhook configuration, with `path` in place of clientConfig. So is mutatingWebhooks.

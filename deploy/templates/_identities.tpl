@@ -29,6 +29,9 @@ Everyone who connects to the bus, as JSON by name. All permissions and Deploymen
     {{- if and (or $given.mutatingWebhooks $given.validatingWebhooks) (or $own (not $given.image)) }}
       {{- fail (printf "workers.%s: only a worker of your own, with an image, can have webhooks" $name) }}
     {{- end }}
+    {{- if and $given.sidecar (or $own (not $given.image)) }}
+      {{- fail (printf "workers.%s: only a worker of your own, with an image, can have a sidecar" $name) }}
+    {{- end }}
     {{- if or $own $given.image }}
       {{- $env := $own.env | default dict }}
       {{- /* Another program may not know `[::]`. */}}

@@ -123,7 +123,12 @@ spec:
 {{- if eq $method "password" }}{{ $_ := set $env "KUBEBUS_NATS_USER" (print $root.Values.cluster "." (index . 1)) }}{{ end }}
 {{- if include "kubebus.caSecret" $root }}{{ $_ := set $env "KUBEBUS_NATS_CA_FILE" "/etc/kubebus/nats/ca.crt" }}{{ end }}
 {{- with $nats.domain }}{{ $_ := set $env "KUBEBUS_NATS_DOMAIN" . }}{{ end }}
-{{- range $name, $value := mergeOverwrite $env (last .) }}
+{{- include "kubebus.variables" (mergeOverwrite $env (last .)) }}
+{{- end }}
+
+{{/* A container's `env`. Takes a dict. */}}
+{{- define "kubebus.variables" -}}
+{{- range $name, $value := . }}
 {{- if kindIs "map" $value }}
 - {name: {{ $name }}, valueFrom: {{ toJson $value.valueFrom }}}
 {{- else }}

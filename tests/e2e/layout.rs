@@ -8,8 +8,8 @@ use std::{
 use crate::harness::Suite;
 
 /// Each may use only those before it.
-const RUNTIME_FOLDERS: [&str; 9] =
-    ["model", "schedule", "cache", "write", "pass", "api", "testing", "election", "support"];
+const RUNTIME_FOLDERS: [&str; 10] =
+    ["model", "schedule", "cache", "write", "pass", "api", "testing", "socket", "election", "support"];
 
 pub fn register(suite: &mut Suite) {
     suite.test(the_runtimes_folders_have_no_cycle);

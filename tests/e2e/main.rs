@@ -21,6 +21,7 @@ mod observe;
 mod operators;
 mod pod_simulator;
 mod pps;
+mod run;
 mod sandbox;
 mod stalls;
 
@@ -45,6 +46,7 @@ fn main() -> ExitCode {
     connecting::register(&mut suite);
     cluster_aggregator::register(&mut suite);
     operators::register(&mut suite);
+    run::register(&mut suite);
     extend::register(&mut suite);
     foundation::register(&mut suite);
     crds::register(&mut suite);

@@ -48,6 +48,8 @@ pub enum Command {
     PpsReconciler(Service<kubebus_pps_reconciler::Options>),
     /// Run the pods of simulated nodes
     PodSimulator(Service<NodeSelection>),
+    /// Run a worker that is written in Python, Go or another language
+    Run(Box<kubebus_runtime::Run>),
     /// Stop a worker's writes until it is resumed
     Pause(crate::hold::Pause),
     /// Let a worker write again after a pause, or after the breaker held it

@@ -44,6 +44,7 @@ async fn run(command: Command) -> Result<ExitCode, Error> {
     match command {
         Command::Up(options) => up::run(*options).await,
         Command::Inspect(command) => inspect::run(command, Cli::command).await,
+        Command::Run(options) => options.run().await.map(|()| ExitCode::SUCCESS),
         Command::Crds(options) => crds::run(options).await,
         Command::Pause(options) => hold::pause(options).await,
         Command::Resume(options) => hold::resume(options).await,

@@ -58,11 +58,13 @@ mod api;
 
 pub mod testing;
 
+mod socket;
+
 pub mod election;
 
 mod support;
 
-pub use api::{Declaration, Error, Handle, Process, Program, Worker};
+pub use api::{Declaration, Error, Handle, Process, Program, Webhooks, Worker};
 pub use cache::{Data, FeedSet, StandaloneStore, Store};
 #[doc(inline)]
 pub use kubebus_bus::{Bus, Host, Role};
@@ -88,5 +90,6 @@ pub use {
     election::{Candidate, Leadership, Phase, Pool, PoolStatus, Tenure, pools},
     kubebus_bus as bus, kubebus_protocol as protocol, kubebus_telemetry as telemetry,
     model::json,
+    socket::Run,
     support::{NodeSelection, Survey},
 };

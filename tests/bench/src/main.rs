@@ -6,6 +6,7 @@ mod clusters;
 mod compare;
 mod failover;
 mod half_alive;
+mod languages;
 mod large;
 mod mirrors;
 mod nodes;
@@ -34,6 +35,8 @@ enum Run {
     Compare(compare::Args),
     /// Leases stay fresh while one writer cannot reach the API server, and while each NATS server is cut off.
     HalfAlive(half_alive::Args),
+    /// The pod counter in Rust, Python and Go, beside kopf: from a change to its write, and memory.
+    Languages(languages::Args),
     /// The watcher's memory while it lists large objects, and whether another feed notices.
     Large(large::Args),
     /// One manifest edit replaces each mirror pod once, with Leases on time, and a restart replaces none.
@@ -58,6 +61,7 @@ async fn main() -> ExitCode {
         Run::Clusters(args) => clusters::run(sandbox, args).await,
         Run::Compare(args) => compare::run(sandbox, args).await,
         Run::HalfAlive(args) => half_alive::run(sandbox, args).await,
+        Run::Languages(args) => languages::run(sandbox, args).await,
         Run::Large(args) => large::run(sandbox, args).await,
         Run::Mirrors(args) => mirrors::run(sandbox, args).await,
         Run::Failover(args) => failover::run(sandbox, args).await,

@@ -111,3 +111,16 @@ impl Collector {
         self.received.lock()
     }
 }
+
+/// Each span from `last` up to its trace's root, root first. Gives `None` while one is missing.
+pub fn ancestry(spans: &[Exported], last: &Exported) -> Option<Vec<Exported>> {
+    let mut chain = vec![last.clone()];
+    while !chain[0].span.parent_span_id.is_empty() {
+        let child = &chain[0].span;
+        let parent = spans
+            .iter()
+            .find(|it| it.span.span_id == child.parent_span_id && it.span.trace_id == child.trace_id);
+        chain.insert(0, parent?.clone());
+    }
+    Some(chain)
+}

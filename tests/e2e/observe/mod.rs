@@ -1,6 +1,6 @@
 //! Traces, metrics, dashboards and alerts, on one pipeline that runs every service.
 
-mod collector;
+pub mod collector;
 mod promql;
 mod queries;
 mod traces;

@@ -3,20 +3,10 @@
 use kubebus_sandbox::eventually;
 use opentelemetry_proto::tonic::trace::v1::span::SpanKind;
 
-use super::{Rig, collector::Exported};
-
-/// Each span from `last` up to its trace's root, root first. Gives `None` while one is missing.
-fn ancestry(spans: &[Exported], last: &Exported) -> Option<Vec<Exported>> {
-    let mut chain = vec![last.clone()];
-    while !chain[0].span.parent_span_id.is_empty() {
-        let child = &chain[0].span;
-        let parent = spans
-            .iter()
-            .find(|it| it.span.span_id == child.parent_span_id && it.span.trace_id == child.trace_id);
-        chain.insert(0, parent?.clone());
-    }
-    Some(chain)
-}
+use super::{
+    Rig,
+    collector::{Exported, ancestry},
+};
 
 fn is_change_of_the_deployment(exported: &Exported) -> bool {
     exported.service == "kubebus-watcher" && exported.has("kubebus.kind", "MachineDeployment")

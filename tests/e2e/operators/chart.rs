@@ -25,6 +25,45 @@ pub fn register(suite: &mut Suite) {
     );
 }
 
+/// The chart, with the values that a Website operator printed.
+pub struct Installed {
+    pub release: Release,
+    pub nats: Nats,
+    /// Its configuration, which is left to be registered with an address.
+    pub webhook: String,
+    pub pipeline: [Service; 2],
+}
+
+impl Installed {
+    pub async fn with(sb: &Sandbox, printed: &str) -> Self {
+        sb.api().create_namespace(NAMESPACE).await;
+        let printed = sb.write_file("printed.yaml", printed);
+        let mut values = json!({"allowSecrets": true, "nats": {"replicas": 1}, "workers": {WORKER: {"image": "example.com/website:1"}}});
+        for profile in kubebus_profiles::BUILT_IN.iter().filter(|profile| profile.writes) {
+            values["workers"][profile.name] = json!({"enabled": false});
+        }
+        let values = sb.write_file("values.json", &values.to_string());
+        let files = [printed, values].map(|path| format!("--values={}", path.display()));
+        helm(sb, &["install", "kubebus", &source("deploy"), &files[0], &files[1], "--no-hooks"])
+            .await
+            .success();
+        let release = Release::new(&helm(sb, &["get", "manifest", "kubebus"]).await.success());
+
+        let nats = release.start_nats(sb).await;
+        let start = async |component| release.launch(sb, component, &nats.url).await.start().await;
+        let pipeline = tokio::join!(start("watcher"), start("writer")).into();
+        let webhook = release.all(&["ValidatingWebhookConfiguration"]).next().unwrap().clone();
+        sb.api()
+            .delete(
+                "admissionregistration.k8s.io/v1",
+                "ValidatingWebhookConfiguration",
+                webhook["metadata"]["name"].as_str().unwrap(),
+            )
+            .await;
+        Self { release, nats, webhook: webhook.to_string(), pipeline }
+    }
+}
+
 struct Rig {
     operator: Operator,
     program: PathBuf,
@@ -38,33 +77,11 @@ impl Rig {
     async fn start() -> Self {
         let program = prepared(|| tools::cargo_build(&["--example=my-website"], WORKER)).await;
         let sb = crate::sandbox().controller_manager().audit_log().start().await;
-        sb.api().create_namespace(NAMESPACE).await;
-        let printed =
-            sb.write_file("printed.yaml", &sb.command(&program, ["--print-values"]).output().await.success());
-        let mut values = json!({"allowSecrets": true, "nats": {"replicas": 1}, "workers": {WORKER: {"image": "example.com/website:1"}}});
-        for profile in kubebus_profiles::BUILT_IN.iter().filter(|profile| profile.writes) {
-            values["workers"][profile.name] = json!({"enabled": false});
-        }
-        let values = sb.write_file("values.json", &values.to_string());
-        let files = [printed, values].map(|path| format!("--values={}", path.display()));
-        helm(&sb, &["install", "kubebus", &source("deploy"), &files[0], &files[1], "--no-hooks"])
-            .await
-            .success();
-        let release = Release::new(&helm(&sb, &["get", "manifest", "kubebus"]).await.success());
-
-        let nats = release.start_nats(&sb).await;
-        let start = async |component| release.launch(&sb, component, &nats.url).await.start().await;
-        let pipeline = tokio::join!(start("watcher"), start("writer")).into();
-        let webhook = release.all(&["ValidatingWebhookConfiguration"]).next().unwrap().clone();
-        sb.api()
-            .delete(
-                "admissionregistration.k8s.io/v1",
-                "ValidatingWebhookConfiguration",
-                webhook["metadata"]["name"].as_str().unwrap(),
-            )
-            .await;
+        let printed = sb.command(&program, ["--print-values"]).output().await.success();
+        let Installed { release, nats, webhook, pipeline } = Installed::with(&sb, &printed).await;
+        let crd = sb.command(&program, ["--print-crds"]).output().await.success();
         let launch = sb.command(&program, release.login(&sb, WORKER, &nats.url)).arg("--member-timeout=6s");
-        let operator = Operator::start(&sb, &program, launch, &webhook.to_string()).await;
+        let operator = Operator::start(&sb, &crd, launch, &webhook).await;
         Self { operator, program, release, _pipeline: pipeline, nats, sb }
     }
 

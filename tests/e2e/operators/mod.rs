@@ -1,10 +1,10 @@
 //! What an operator is built from: children, finalizers, conditions, grants and recordings.
 
-mod chart;
+pub mod chart;
 mod children;
 mod declaring;
 mod recording;
-mod website;
+pub mod website;
 mod writes;
 
 use kubebus_runtime::{Context, Halt, Plan, Worker};

@@ -1,10 +1,6 @@
-//! The one test that `examples/website-operator` and its kube-rs twin both pass.
+//! The one test that the Website operator passes in every language, and its kube-rs twin too.
 
-use std::{
-    fs,
-    path::{Path, PathBuf},
-    time::Duration,
-};
+use std::{fs, path::PathBuf, time::Duration};
 
 use kubebus_sandbox::{
     Api, Launch, Port, Sandbox, Service, condition, consistently, eventually, eventually_eq, tools,
@@ -36,7 +32,7 @@ pub fn register(suite: &mut Suite) {
     suite.test(the_tutorial_shows_the_code_that_is_run);
 }
 
-/// One of the two programs, with its CRD and its webhook installed.
+/// One of those programs, with its CRD and its webhook installed.
 pub struct Operator {
     pub service: Service,
     uploads: PathBuf,
@@ -44,8 +40,8 @@ pub struct Operator {
 }
 
 impl Operator {
-    pub async fn start(sb: &Sandbox, program: &Path, launch: Launch, webhooks: &str) -> Self {
-        sb.api().apply_yaml(&sb.command(program, ["--print-crds"]).output().await.success()).await;
+    pub async fn start(sb: &Sandbox, crd: &str, launch: Launch, webhooks: &str) -> Self {
+        sb.api().apply_yaml(crd).await;
         let (certificate, port, uploads) =
             (sb.certificate("website"), Port::reserve(), sb.dir().join("uploads"));
         sb.register_webhooks(webhooks, &[port.address()]).await;
@@ -217,7 +213,8 @@ async fn refusals_are_reported(site: &Site<'_>) {
 async fn the_twin_keeps_a_website() {
     let program = prepared(|| tools::cargo_build(&["--example=website-twin"], "website-twin")).await;
     let sb = crate::sandbox().controller_manager().start().await;
-    let mut twin = Operator::start(&sb, &program, sb.command(&program, [""; 0]), TWIN_WEBHOOK).await;
+    let crd = sb.command(&program, ["--print-crds"]).output().await.success();
+    let mut twin = Operator::start(&sb, &crd, sb.command(&program, [""; 0]), TWIN_WEBHOOK).await;
     keeps_a_website(&sb, &mut twin).await;
 }
 

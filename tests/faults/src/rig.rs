@@ -2,11 +2,11 @@
 
 use std::fs;
 use std::net::SocketAddr;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use futures::future::join_all;
-use kubebus_sandbox::{Builder, Launch, Port, Proxy, Sandbox, Service, http_get};
+use kubebus_sandbox::{Builder, Launch, Port, Proxy, Sandbox, Service, http_get, tools};
 use serde_json::json;
 use tokio::sync::Mutex;
 use tokio_util::task::AbortOnDropHandle;
@@ -18,6 +18,8 @@ pub(crate) const USER: &str = "kubebus";
 /// The group of the ServiceAccounts that the writer impersonates.
 pub(crate) const WORKERS: &str = "system:serviceaccounts:kubebus";
 pub(crate) const POOL: &str = "faults";
+/// The worker in Python. A schedule does not name it: it suffers whatever cluster-aggregator does.
+pub(crate) const ECHO: &str = "echo";
 const WEBHOOKS: &str = include_str!("../../../services/pps-reconciler/webhooks.yaml");
 
 /// NATS's configuration: the chart's pings, and an account with a limit on what it stores.
@@ -93,9 +95,10 @@ pub(crate) struct Rig {
 }
 
 impl Rig {
-    pub async fn start(sandbox: Sandbox, files: &Files, writer_flags: &[&str]) -> Self {
+    pub async fn start(sandbox: Sandbox, files: &Files, writer_flags: &[&str], with_echo: bool) -> Self {
         let mut replicas = Vec::new();
-        for (service, number) in SERVICES.into_iter().flat_map(|service| [(service, 0), (service, 1)]) {
+        let services = SERVICES.into_iter().chain(with_echo.then_some(ECHO));
+        for (service, number) in services.flat_map(|service| [(service, 0), (service, 1)]) {
             let flags = if service == "writer" { writer_flags } else { &[] };
             replicas.push(replica(&sandbox, files, service, number, flags).await);
         }
@@ -114,7 +117,12 @@ impl Rig {
     }
 
     pub fn of(&self, who: Who) -> impl Iterator<Item = &Replica> {
-        self.replicas.iter().filter(move |replica| who.covers(replica.service, replica.number))
+        self.replicas.iter().filter(move |replica| {
+            who.covers(
+                if replica.service == ECHO { "cluster-aggregator" } else { replica.service },
+                replica.number,
+            )
+        })
     }
 
     /// How often a text occurs in the logs of the services' processes, ended ones too.
@@ -184,8 +192,14 @@ async fn replica(
 }
 
 fn command(sandbox: &Sandbox, files: &Files, service: &str, number: usize, webhook: &Port) -> Launch {
+    let launch = if service == ECHO {
+        let script = Path::new(env!("CARGO_MANIFEST_DIR")).join("src/echo.py");
+        sandbox.worker(ECHO, &tools::python_worker(&script).expect("find Python"))
+    } else {
+        sandbox.kubebus([service])
+    };
     // The runtime's lines tell the checker which replica ran which key.
-    let launch = sandbox.kubebus([service]).env("KUBEBUS_LOG", "info,kubebus_runtime=debug");
+    let launch = launch.env("KUBEBUS_LOG", "info,kubebus_runtime=debug");
     match service {
         "watcher" => launch.arg("--log=info,kubebus_watcher::relay=debug"),
         "writer" => launch.arg("--impersonate"),

@@ -46,24 +46,34 @@ pub struct Report {
 pub async fn run(sandbox: Builder, seed: u64, rounds: impl IntoIterator<Item = Round>) -> Report {
     let mut report = Report::default();
     let script = async |runner: &Runner| runner.run(rounds, &mut report).await;
-    report.failure = run_script(sandbox, seed, &[], script).await.err();
+    report.failure = perform(sandbox, seed, &[], true, script).await.err();
     report
 }
 
-/// Starts every service on a new sandbox, and hands over to `script`. The error holds the broken promises,
-/// with the timeline.
+/// Starts every service that release 1 has on a new sandbox, and hands over to `script`. The error holds the broken
+/// promises, with the timeline.
 pub async fn run_script(
     sandbox: Builder,
     seed: u64,
     writer_flags: &[&str],
     script: impl AsyncFnOnce(&Runner) -> Checked<()>,
 ) -> Result<(), String> {
+    perform(sandbox, seed, writer_flags, false, script).await
+}
+
+async fn perform(
+    sandbox: Builder,
+    seed: u64,
+    writer_flags: &[&str],
+    with_echo: bool,
+    script: impl AsyncFnOnce(&Runner) -> Checked<()>,
+) -> Result<(), String> {
     let timeline = Timeline::new(seed);
     let sandbox = rig::servers(sandbox).await;
     let files = Files::new(&sandbox);
     let workload = Workload::create(sandbox.api(), &files, seed).await;
-    let rig = Rig::start(sandbox, &files, writer_flags).await;
-    let checker = Checker::start(&rig.sandbox, &files, workload.wishes.clone());
+    let rig = Rig::start(sandbox, &files, writer_flags, with_echo).await;
+    let checker = Checker::start(&rig.sandbox, &files, workload.wishes.clone(), with_echo);
     let runner =
         Runner { injector: Injector::new(&rig, &checker), rig: &rig, workload, checker: &checker, timeline };
 

@@ -1,4 +1,5 @@
-//! Runs pinned ruff on all Python code, and mypy on `examples/python-worker`, installing them first if need be.
+//! Runs pinned ruff on all Python code and mypy on its sources, installing them first if need be. Then it installs
+//! `shared/python` as a user would, and runs its tests on that copy.
 
 use std::error::Error;
 use std::path::Path;
@@ -6,11 +7,15 @@ use std::process::{Command, ExitCode};
 
 use kubebus_sandbox::tools;
 
-const REAL_NODE: &str = "../../tests/real-node";
-const CHECKS: [(&str, &[&str]); 3] = [
-    ("ruff", &["format", "--check", "--no-cache", ".", REAL_NODE]),
-    ("ruff", &["check", "--no-cache", ".", REAL_NODE]),
-    ("mypy", &["--cache-dir=/dev/null"]),
+const INSTALLED: &str = "target/python-package";
+/// The arguments of `python -m`.
+const CHECKS: [&str; 6] = [
+    "ruff format --check --no-cache",
+    "ruff check --no-cache",
+    "mypy --cache-dir=/dev/null --strict examples/python-worker",
+    "mypy --cache-dir=/dev/null --strict shared/python/kubebus examples/pod-counter.py examples/website.py",
+    "pip install --quiet --disable-pip-version-check --upgrade --target target/python-package ./shared/python",
+    "unittest discover --buffer --start-directory shared/python/tests",
 ];
 
 fn main() -> ExitCode {
@@ -21,11 +26,14 @@ fn main() -> ExitCode {
 }
 
 fn lint() -> Result<(), Box<dyn Error>> {
-    let bin = tools::python(&["requirements.txt", "requirements-lint.txt"])?;
-    let source = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../examples/python-worker");
-    for (program, args) in CHECKS {
-        if !Command::new(bin.join(program)).args(args).current_dir(&source).status()?.success() {
-            return Err(format!("{program} {} failed", args.join(" ")).into());
+    let python = tools::python(&["requirements.txt", "requirements-lint.txt"])?.join("python");
+    let repository = Path::new(env!("CARGO_MANIFEST_DIR")).join("../..");
+    for check in CHECKS {
+        let mut command = Command::new(&python);
+        command.arg("-m").args(check.split(' ')).current_dir(&repository);
+        command.envs(check.starts_with("unittest").then_some(("PYTHONPATH", INSTALLED)));
+        if !command.status()?.success() {
+            return Err(format!("{check} failed").into());
         }
     }
     Ok(())

@@ -235,6 +235,11 @@ impl Sandbox {
         self.command(self.kubebus.as_ref().expect("this sandbox was built without a kubebus binary"), args)
     }
 
+    /// Prepares `kubebus run NAME -- COMMAND`. Give it flags as variables, since an argument would go to the command.
+    pub fn worker(&self, name: &str, command: &[impl AsRef<OsStr>]) -> Launch {
+        command.iter().fold(self.kubebus(["run", name, "--"]), Launch::arg)
+    }
+
     /// Starts `kubebus NAME` for each name, and waits until all are ready.
     pub async fn start_services<const N: usize>(&self, names: [&str; N]) -> [Service; N] {
         let services = names.map(|name| self.kubebus([name]).spawn());

@@ -12,7 +12,9 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
-pub use self::optional::{cargo_build, faketime, helm, jaeger, kubelet, prometheus, python};
+pub use self::optional::{
+    cargo_build, faketime, go_example, helm, jaeger, kubelet, prometheus, python, python_worker,
+};
 
 /// A conda-forge package.
 #[derive(Clone, Copy, Debug)]

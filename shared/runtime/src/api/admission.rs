@@ -6,6 +6,7 @@ use std::{
     panic::{AssertUnwindSafe, catch_unwind},
 };
 
+use futures::{FutureExt, future::BoxFuture};
 use kubebus_protocol::{Feed, Target};
 use kubebus_webhook::{Admission, Refusal, Request};
 use serde::{Serialize, de::DeserializeOwned};
@@ -15,12 +16,16 @@ use super::{grants::Grants, worker::Worker};
 use crate::model::{Kind, json::edited};
 
 /// Judges a request, and may edit the object that it is given.
-type Judge = Box<dyn Fn(&Request, &mut Value) -> Result<(), Refusal> + Send + Sync>;
+type Judge = Box<dyn Fn(&Request, &mut Value) -> BoxFuture<'static, Result<(), Refusal>> + Send + Sync>;
+
+fn at_once(judge: impl Fn(&Request, &mut Value) -> Result<(), Refusal> + Send + Sync + 'static) -> Judge {
+    Box::new(move |request, object| std::future::ready(judge(request, object)).boxed())
+}
 
 #[derive(Default)]
 pub(crate) struct Hooks {
     mutating: Vec<(Feed, Judge)>,
-    validating: Vec<(Feed, Judge)>,
+    pub validating: Vec<(Feed, Judge)>,
 }
 
 impl Worker {
@@ -38,7 +43,7 @@ impl Worker {
             check(&request.read()?, request.read_old().ok().flatten().as_ref())
                 .map_err(|why| Refusal::Invalid(why.to_string()))
         };
-        self.hooks.validating.push((self.grants.feed_of::<K>(), Box::new(judge)));
+        self.hooks.validating.push((self.grants.feed_of::<K>(), at_once(judge)));
     }
 
     /// Has `edit` change each object of a kind that is created or updated, with the same exception as
@@ -56,7 +61,7 @@ impl Worker {
             *whole = edited(whole, &before, &json(&object)?);
             Ok(())
         };
-        self.hooks.mutating.push((self.grants.feed_of::<K>(), Box::new(judge)));
+        self.hooks.mutating.push((self.grants.feed_of::<K>(), at_once(judge)));
     }
 }
 
@@ -71,13 +76,14 @@ fn substance(object: &Value) -> Value {
 }
 
 /// The object as the hooks of its kind leave it.
-fn run(hooks: &[(Feed, Judge)], request: &Request) -> Result<Value, Refusal> {
+async fn run(hooks: &[(Feed, Judge)], request: &Request) -> Result<Value, Refusal> {
     let mut object = request.object.clone();
     if request.sub_resource.is_empty() && substance(&object) != substance(&request.old_object) {
         let target = Target::of(&object);
         for (_, judge) in hooks.iter().filter(|(feed, _)| feed.kind_name() == target.kind_name()) {
             catch_unwind(AssertUnwindSafe(|| judge(request, &mut object)))
-                .map_err(|_| Refusal::Unknown("the worker panicked, as its log says".into()))??;
+                .map_err(|_| Refusal::Unknown("the worker panicked, as its log says".into()))?
+                .await?;
         }
     }
     Ok(object)
@@ -88,11 +94,11 @@ impl Admission for Hooks {
     const VALIDATE_PATH: &str = "/validate";
 
     async fn mutate(&self, request: &Request) -> Result<Option<Value>, Refusal> {
-        Ok(Some(run(&self.mutating, request)?).filter(|object| *object != request.object))
+        Ok(Some(run(&self.mutating, request).await?).filter(|object| *object != request.object))
     }
 
     async fn validate(&self, request: &Request) -> Result<(), Refusal> {
-        run(&self.validating, request).map(drop)
+        run(&self.validating, request).await.map(drop)
     }
 }
 

@@ -33,10 +33,10 @@ use crate::{
 pub struct Declaration<'w, T, Source> {
     worker: &'w mut Worker,
     source: Source,
-    shape: Shape<T>,
+    pub(crate) shape: Shape<T>,
     /// Each subresource and verb that the worker may use on the feed's objects.
     rights: Vec<(&'static str, Verb)>,
-    pub(super) is_of_children: bool,
+    is_of_children: bool,
 }
 
 impl<'w, T: Data, Source> Declaration<'w, T, Source> {
@@ -87,6 +87,16 @@ impl<T: Data> Declaration<'_, T, Feed> {
     pub fn may_on(mut self, subresource: &'static str, verbs: impl IntoIterator<Item = Verb>) -> Self {
         self.rights.extend(verbs.into_iter().map(|verb| (subresource, verb)));
         self
+    }
+
+    pub(crate) fn managed(self) -> Self {
+        let declaration = self.keys(|object| [object.key()]).may([Verb::Patch, Verb::Event]);
+        // Some clusters demand the last from whoever makes a child block its owner's deletion.
+        declaration.may_on("status", [Verb::Patch]).may_on("finalizers", [Verb::Replace])
+    }
+
+    pub(crate) fn owned(self) -> Self {
+        Self { is_of_children: true, ..self.may([Verb::Create, Verb::Apply, Verb::Delete]) }
     }
 
     /// Finishes the declaration. The feed is followed once the worker runs.

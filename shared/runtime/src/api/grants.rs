@@ -32,8 +32,13 @@ fn right(group: &str, kind: &str, subresource: &str, namespace: &str, verb: Verb
 impl Grants {
     pub(super) fn feed_of<K: Kind>(&mut self) -> Feed {
         let feed = K::feed();
-        self.plurals.insert(feed.kind_name(), K::plural());
+        self.set_plural(&feed, &K::plural());
         feed
+    }
+
+    /// An empty one leaves the plural as it is.
+    pub fn set_plural(&mut self, feed: &Feed, plural: &str) {
+        self.plurals.extend((!plural.is_empty()).then(|| (feed.kind_name(), plural.into())));
     }
 
     pub(super) fn plural(&self, group: &str, kind: &str) -> String {
@@ -41,7 +46,7 @@ impl Grants {
     }
 
     /// The runtime gets an object when a cache is late with a write to it, so each verb brings that right too.
-    pub(super) fn allow(&mut self, feed: &Feed, subresource: &str, verb: Verb) {
+    pub fn allow(&mut self, feed: &Feed, subresource: &str, verb: Verb) {
         let get = (verb != Verb::Event).then_some(("", Verb::Get));
         for (subresource, verb) in get.into_iter().chain([(subresource, verb)]) {
             let (scope, verb) = right(&feed.group, &feed.kind, subresource, &feed.namespace, verb);

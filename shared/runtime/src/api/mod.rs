@@ -8,6 +8,7 @@ mod handle;
 mod operator;
 mod process;
 mod program;
+mod webhooks;
 mod worker;
 
 pub use declaration::Declaration;
@@ -15,4 +16,7 @@ pub(crate) use grants::Grants;
 pub use handle::Handle;
 pub use process::Process;
 pub use program::Program;
+pub use webhooks::Webhooks;
 pub use worker::{Error, Worker};
+
+pub(crate) type Failure = Box<dyn std::error::Error + Send + Sync>;

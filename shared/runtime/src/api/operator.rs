@@ -24,17 +24,12 @@ impl Worker {
     /// [plan](Object::plan) with children, a finalizer and a status.
     pub fn manage<K: Kind + Data>(&mut self) -> Declaration<'_, Managed<K>, Feed> {
         let feed = self.grants.feed_of::<K>();
-        let declaration =
-            self.feed::<Managed<K>>(feed).keys(|object| [object.key()]).may([Verb::Patch, Verb::Event]);
-        // Some clusters demand the last from whoever makes a child block its owner's deletion.
-        declaration.may_on("status", [Verb::Patch]).may_on("finalizers", [Verb::Replace])
+        self.feed(feed).managed()
     }
 
     /// Declares a kind of [child](crate::Plan::children). The store has only the objects that this worker made.
     pub fn own<K: Kind + Data>(&mut self) -> Declaration<'_, K, Feed> {
-        let mut declaration = self.watch().may([Verb::Create, Verb::Apply, Verb::Delete]);
-        declaration.is_of_children = true;
-        declaration
+        self.watch().owned()
     }
 
     /// Declares what the worker does to a kind that it does not follow, as [`Declaration::may`] does.

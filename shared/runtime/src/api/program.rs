@@ -2,23 +2,19 @@
 
 use std::{
     io::{self, Write},
-    net::SocketAddr,
-    path::PathBuf,
     process::ExitCode,
 };
 
-use kubebus_webhook::{Endpoint, serve_during};
-
 use super::{
+    Failure,
     process::Process,
+    webhooks::Webhooks,
     worker::{Pure, Worker},
 };
 use crate::{
     model::{Halt, Plan},
     pass::{Context, Reconcile},
 };
-
-type Failure = Box<dyn std::error::Error + Send + Sync>;
 
 /// The flags of a program that is one worker. Parse them alone with [`Program::from_args`], or flatten them into
 /// a command line of your own.
@@ -33,15 +29,9 @@ pub struct Program {
     /// Print this worker's CustomResourceDefinitions, and exit
     #[arg(long, env = "KUBEBUS_PRINT_CRDS")]
     pub print_crds: bool,
-    /// The webhooks' certificate chain, in PEM; without one, they are not served
-    #[arg(long, env = "KUBEBUS_WEBHOOK_CERT", value_name = "FILE", requires = "webhook_key")]
-    pub webhook_cert: Option<PathBuf>,
-    /// The certificate's private key, in PEM
-    #[arg(long, env = "KUBEBUS_WEBHOOK_KEY", value_name = "FILE", requires = "webhook_cert")]
-    pub webhook_key: Option<PathBuf>,
-    /// Where the webhooks listen, if there is a certificate
-    #[arg(long, env = "KUBEBUS_WEBHOOK_ADDR", value_name = "ADDR", default_value = "0.0.0.0:9443")]
-    pub webhook_addr: SocketAddr,
+    /// How to serve the webhooks.
+    #[command(flatten)]
+    pub webhooks: Webhooks,
     /// The flags that every service has.
     #[command(flatten)]
     pub process: Process,
@@ -71,7 +61,12 @@ impl Program {
                 Err("the worker declares no CRD with `Worker::crd`".into())
             }
             (_, true) => print(worker.crds.iter().map(|crd| format!("---\n{crd:#}\n")).collect()),
-            _ => self.serve(worker, reconciler).await,
+            _ => {
+                let name = worker.name.clone();
+                self.process
+                    .run(&name, async |host| self.webhooks.serve(host, worker, reconciler).await)
+                    .await
+            }
         };
         result.map_or_else(
             |error| {
@@ -80,24 +75,5 @@ impl Program {
             },
             |()| ExitCode::SUCCESS,
         )
-    }
-
-    async fn serve(self, mut worker: Worker, reconciler: impl Reconcile) -> Result<(), Failure> {
-        let name = worker.name.clone();
-        let hooks = std::mem::take(&mut worker.hooks);
-        let service = async |host: kubebus_bus::Host| -> Result<(), Failure> {
-            let endpoint = match self.webhook_cert.zip(self.webhook_key) {
-                // A webhook's changes would not go through the writer, and a shadow must change nothing.
-                _ if hooks.is_empty() || host.shadow => None,
-                Some((cert, key)) => Some(Endpoint::open(&cert, &key, self.webhook_addr).await?),
-                None => {
-                    tracing::warn!("no --webhook-cert, so the webhooks are not served");
-                    None
-                }
-            };
-            let shutdown = host.shutdown.clone();
-            Ok(serve_during(endpoint, hooks, &shutdown, worker.run_with(host, reconciler)).await?)
-        };
-        self.process.run(&name, service).await
     }
 }

@@ -46,7 +46,7 @@ pub struct Worker {
     pub(super) sweeps: Vec<Box<dyn Fn() + Send + Sync>>,
     pub(crate) upkeep: Upkeep,
     pub(crate) grants: Grants,
-    pub(super) hooks: Hooks,
+    pub(crate) hooks: Hooks,
     pub(super) crds: Vec<Value>,
 }
 

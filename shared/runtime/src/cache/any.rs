@@ -13,7 +13,7 @@ use super::{
     updater::{Data, decoded, keep_in_step},
 };
 use crate::{
-    model::{Key, Object, Unknown},
+    model::{Key, Unknown},
     schedule::Schedule,
 };
 
@@ -114,7 +114,7 @@ impl<T: Data> AnyCache for Cache<T> {
 
 impl<T: Data> Cache<T> {
     fn slot(&self, key: &Key, object: &Value) -> Slot<T> {
-        match decoded(|| Object::from_json(object)) {
+        match decoded(|| self.shape.read(object)) {
             Ok(object) => Slot::Known(Arc::new(object)),
             Err(why) => Slot::Unreadable(Box::new(Unreadable {
                 uid: object["metadata"]["uid"].as_str().unwrap_or_default().into(),

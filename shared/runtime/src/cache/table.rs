@@ -8,10 +8,13 @@ use std::{
 
 use educe::Educe;
 use kubebus_protocol::{Feed, FeedState};
+use serde::de::DeserializeOwned;
+use serde_json::Value;
 
 use crate::model::{Key, Object, Unknown};
 
 type Mapping<T, V> = Box<dyn Fn(&Object<T>) -> Vec<V> + Send + Sync>;
+type Narrow<T> = Box<dyn Fn(&Value) -> T + Send + Sync>;
 
 /// What a worker declared about a feed's objects.
 #[derive(Educe)]
@@ -19,6 +22,16 @@ type Mapping<T, V> = Box<dyn Fn(&Object<T>) -> Vec<V> + Send + Sync>;
 pub(crate) struct Shape<T> {
     pub keys: Vec<Mapping<T, Key>>,
     pub indexes: Vec<(&'static str, Mapping<T, String>)>,
+    /// Takes the place of `T`'s own decoding, where the fields are chosen at run time.
+    pub narrow: Option<Narrow<T>>,
+}
+
+impl<T: DeserializeOwned> Shape<T> {
+    pub fn read(&self, whole: &Value) -> Result<Object<T>, serde_json::Error> {
+        self.narrow
+            .as_ref()
+            .map_or_else(|| Object::from_json(whole), |narrow| Ok(Object::with_data(whole, narrow(whole))))
+    }
 }
 
 /// The keys and index values of an object.

@@ -85,12 +85,16 @@ struct Updater<'a, T> {
 
 impl<T: Data> Updater<'_, T> {
     fn decode(&self, change: &Change, body: &[u8]) -> Result<Arc<Object<T>>, String> {
-        let object = Object {
+        let whole = || codec::decode::<Value>(body).map_err(|error| error.to_string());
+        let data = match &self.cache.shape.narrow {
+            Some(narrow) => narrow(&whole()?),
             // The second way is slower, and names the field that is wrong.
-            data: decoded(|| codec::decode(body)).or_else(|_| {
-                let whole: Value = codec::decode(body).map_err(|error| error.to_string())?;
-                decoded(|| serde_path_to_error::deserialize(&whole))
+            None => decoded(|| codec::decode(body)).or_else(|_| {
+                whole().and_then(|whole| decoded(|| serde_path_to_error::deserialize(&whole)))
             })?,
+        };
+        let object = Object {
+            data,
             api_version: change.api_version.clone(),
             kind: self.cache.feed.kind.clone(),
             namespace: change.namespace.clone(),

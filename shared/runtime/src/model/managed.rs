@@ -38,6 +38,12 @@ pub struct Managed<T> {
 impl<'de, T: DeserializeOwned> Deserialize<'de> for Managed<T> {
     fn deserialize<D: Deserializer<'de>>(reader: D) -> Result<Self, D::Error> {
         let object = Value::deserialize(reader)?;
+        Ok(Self::new(serde_path_to_error::deserialize(&object).map_err(D::Error::custom)?, &object))
+    }
+}
+
+impl<T> Managed<T> {
+    pub(crate) fn new(declared: T, object: &Value) -> Self {
         let metadata = &object["metadata"];
         let lifecycle = Lifecycle {
             generation: metadata["generation"].as_i64(),
@@ -45,11 +51,9 @@ impl<'de, T: DeserializeOwned> Deserialize<'de> for Managed<T> {
             terminating: !metadata["deletionTimestamp"].is_null(),
             status: object["status"].clone(),
         };
-        Ok(Self { declared: serde_path_to_error::deserialize(&object).map_err(D::Error::custom)?, lifecycle })
+        Self { declared, lifecycle }
     }
-}
 
-impl<T> Managed<T> {
     /// Its `metadata.generation`.
     pub fn generation(&self) -> Option<i64> {
         self.lifecycle.generation

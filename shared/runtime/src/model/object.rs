@@ -46,16 +46,29 @@ pub struct Object<T> {
 impl<T: DeserializeOwned> Object<T> {
     /// Reads an object as the API server or a manifest gives it.
     pub fn from_json(object: &Value) -> Result<Self, serde_json::Error> {
-        let text = |pointer| object.pointer(pointer).and_then(Value::as_str).unwrap_or_default().to_owned();
-        let Target { api_version, kind, namespace, name } = Target::of(object);
-        let uid = text("/metadata/uid");
-        let resource_version = text("/metadata/resourceVersion");
-        let data = serde_path_to_error::deserialize(object).map_err(serde::de::Error::custom)?;
-        Ok(Self { api_version, kind, namespace, name, uid, resource_version, data })
+        Ok(Self::with_data(
+            object,
+            serde_path_to_error::deserialize(object).map_err(serde::de::Error::custom)?,
+        ))
     }
 }
 
 impl<T> Object<T> {
+    /// With the identity of `object`.
+    pub(crate) fn with_data(object: &Value, data: T) -> Self {
+        let text = |field| object["metadata"][field].as_str().unwrap_or_default().to_owned();
+        let Target { api_version, kind, namespace, name } = Target::of(object);
+        Self {
+            api_version,
+            kind,
+            namespace,
+            name,
+            uid: text("uid"),
+            resource_version: text("resourceVersion"),
+            data,
+        }
+    }
+
     /// `namespace/name`, or `name`.
     pub fn key(&self) -> Key {
         Key::new(&self.namespace, &self.name)

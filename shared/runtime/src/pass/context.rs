@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use jiff::Timestamp;
-use kubebus_protocol::{Done, Feed, Intent, Refusal, Target};
+use kubebus_protocol::{Cause, Done, Feed, Intent, Refusal, Target};
 use serde::de::DeserializeOwned;
 
 use super::{link::Link, tape::Tape};
@@ -36,6 +36,11 @@ impl Context {
     /// The key being reconciled.
     pub fn key(&self) -> &Key {
         &self.key
+    }
+
+    /// What woke the key. A decision must not rest on it, as changes are merged.
+    pub(crate) fn cause(&self) -> Cause {
+        if let Link::Live(live) = &self.link { live.cause.clone() } else { Cause::new("takeover") }
     }
 
     /// The wall-clock time at which the pass began.
@@ -166,7 +171,7 @@ impl Context {
     }
 
     /// The object in the answer to a [`hold_question`], if it exists and the worker may act.
-    pub(super) fn current_unless_stopped(
+    pub(crate) fn current_unless_stopped(
         &self,
         answer: Result<Done, Refusal>,
     ) -> Result<Option<Object<()>>, Halt> {
@@ -199,7 +204,7 @@ impl Context {
 }
 
 /// A get whose answer also says whether the worker is held.
-pub(super) fn hold_question(target: Target) -> Intent {
+pub(crate) fn hold_question(target: Target) -> Intent {
     let mut get = Intent::get(target);
     get.asks_hold = true;
     get

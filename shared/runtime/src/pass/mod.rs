@@ -16,6 +16,7 @@ mod upkeep;
 
 pub(crate) use children::{Checks, Child, WORKER_LABEL};
 pub use context::Context;
+pub(crate) use context::hold_question;
 pub(crate) use dispatch::Dispatcher;
 pub(crate) use finalizers::CleanUp;
 pub(crate) use link::{Link, StandIn};

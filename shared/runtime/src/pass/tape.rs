@@ -33,12 +33,13 @@ struct Seen {
 }
 
 impl Seen {
-    fn new<T: Data>(object: Arc<Object<T>>) -> Self {
+    fn new<T: Data>(store: &Store<T>, object: Arc<Object<T>>) -> Self {
+        let shape = store.cache.shape.clone();
         Self {
             target: object.target(),
             resource_version: object.resource_version.clone(),
             agrees_with: Box::new(move |whole| {
-                decoded(|| Object::<T>::from_json(whole))
+                decoded(|| shape.read(whole))
                     .is_ok_and(|now| now.uid == object.uid && now.data == object.data)
             }),
         }
@@ -76,7 +77,7 @@ impl Tape {
             objects: Vec::new(),
             unknown: answer.err().cloned(),
         };
-        let seen = answer.unwrap_or_default().iter().cloned().map(Seen::new).collect();
+        let seen = answer.unwrap_or_default().iter().map(|object| Seen::new(store, object.clone())).collect();
         let mut reads = self.reads.lock();
         reads.retain(|(earlier, _)| (&earlier.feed, &earlier.query) != (&read.feed, &read.query));
         reads.push((read, seen));

@@ -2,16 +2,16 @@
 //! take turns.
 
 mod chart;
-mod figure;
+pub mod figure;
 mod fleet;
 mod growth;
 mod kwok;
 mod latency;
-mod pods;
+pub mod pods;
 mod replicas;
 mod report;
 mod saturation;
-mod stage;
+pub mod stage;
 
 use std::fs;
 use std::num::NonZeroUsize;

@@ -34,7 +34,7 @@ pub static GO: LazyLock<PathBuf> = LazyLock::new(|| {
 /// The watcher and the writer, on a NATS that has just started with nothing stored.
 pub async fn pipeline(sandbox: &Sandbox) -> Vec<Service> {
     sandbox.nats().wipe().await;
-    let writer = sandbox.kubebus(["writer", "--write-budget=off", "--allow-worker=bench-*"]);
+    let writer = sandbox.kubebus(["writer", "--write-budget=off", "--allow-worker=bench-*,my-*"]);
     vec![sandbox.kubebus(["watcher"]).start().await, writer.start().await]
 }
 

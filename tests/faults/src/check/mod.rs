@@ -88,9 +88,9 @@ pub(crate) struct Checker {
 }
 
 impl Checker {
-    pub fn start(sandbox: &Sandbox, files: &Files, wishes: Arc<Mutex<Wishes>>) -> Self {
+    pub fn start(sandbox: &Sandbox, files: &Files, wishes: Arc<Mutex<Wishes>>, with_echo: bool) -> Self {
         let state = Arc::new(Mutex::new(State {
-            world: World::default(),
+            world: World { with_echo, ..World::default() },
             history: History::default(),
             wishes,
             audit: Appended::to(&sandbox.control_plane().audit_path()),

@@ -7,7 +7,7 @@ use kubebus_sandbox::is_ready;
 use serde_json::Value;
 
 use crate::kinds::{Kind, name, number, text};
-use crate::rig::POOL;
+use crate::rig::{ECHO, POOL};
 use crate::workload::{CLUSTER_LABEL, CLUSTERS, NODES, PROBES, SET_SIZE, SETS, Wishes, ZONE};
 
 /// A Lease is renewed every 10 s.
@@ -19,6 +19,8 @@ pub(super) struct World {
     pub objects: BTreeMap<Kind, BTreeMap<String, Value>>,
     /// The term of the last command that ran, and when that was seen.
     pub leading: Option<(u64, Instant)>,
+    /// Whether the worker in Python runs.
+    pub with_echo: bool,
 }
 
 impl World {
@@ -42,6 +44,10 @@ impl World {
 
     fn workers(&self, cluster: usize, counter: &str) -> u64 {
         number(&self.get(Kind::Cluster, &format!("c{cluster}"))["status"]["workers"][counter])
+    }
+
+    fn echo(&self, cluster: usize) -> u64 {
+        number(&self.get(Kind::ConfigMap, &format!("echo-c{cluster}"))["data"]["number"])
     }
 
     fn record(&self, set: &str, ordinal: usize) -> &Value {
@@ -85,6 +91,7 @@ pub(super) fn behind(world: &World, touch: u64) -> Vec<String> {
             (0..NODES).all(|node| image(world.get(Kind::Pod, &format!("agent-node-{node}"))) >= touch),
         ),
         ("pps-reconciler", (0..SET_SIZE).all(|ordinal| noted(ordinal) >= touch)),
+        (ECHO, !world.with_echo || (0..CLUSTERS).all(|cluster| world.echo(cluster) >= touch)),
         ("pod-simulator", probes(Kind::Pod)),
         ("lease-renewer", probes(Kind::Node)),
         ("the pool", applied >= touch && world.is_led()),
@@ -130,6 +137,11 @@ fn clusters(world: &World, found: &mut Findings) {
         {
             let sum = own.iter().filter_map(|group| group.pointer(source)).map(number).sum();
             found.equal(world.workers(cluster, counter), sum, format_args!("{counter} of c{cluster}"));
+        }
+        if world.with_echo {
+            let count =
+                &world.get(Kind::MachineDeployment, &format!("c{cluster}"))["status"]["availableReplicas"];
+            found.equal(world.echo(cluster), number(count), format_args!("the echo of c{cluster}"));
         }
     }
 }
@@ -194,7 +206,7 @@ mod tests {
 
     #[test]
     fn an_empty_cluster_has_neither_converged_nor_caught_up() {
-        assert_eq!(behind(&World::default(), 1).len(), 6);
+        assert_eq!(behind(&World { with_echo: true, ..World::default() }, 1).len(), 7);
         assert!(differences(&World::default(), &Wishes::default(), &HashMap::new()).len() > 2 * NODES);
     }
 }

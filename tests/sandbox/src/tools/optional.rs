@@ -1,5 +1,6 @@
 //! Programs that only some tests and checks need.
 
+use std::ffi::OsString;
 use std::fs;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::{Path, PathBuf};
@@ -96,6 +97,22 @@ pub fn python(requirements: &[&str]) -> Result<PathBuf, Error> {
         }
         run("installing Python packages", &mut pip)
     })
+}
+
+/// The command that runs a Python program with the package in `shared/python`.
+pub fn python_worker(script: &Path) -> Result<Vec<OsString>, Error> {
+    let mut package = OsString::from("PYTHONPATH=");
+    package.push(repository().join("shared/python"));
+    Ok(vec!["env".into(), package, interpreter()?.into(), script.into()])
+}
+
+/// Builds a program of `examples/go` into `folder`, and returns its path.
+pub fn go_example(name: &str, folder: &Path) -> Result<PathBuf, Error> {
+    let (program, mut go) = (folder.join(name), go()?);
+    go.args(["build", "-buildvcs=false", "-o"])
+        .arg(&program)
+        .current_dir(repository().join("examples/go").join(name));
+    run(&format!("building {name}"), &mut go).map(|()| program)
 }
 
 fn interpreter() -> Result<PathBuf, Error> {

@@ -1,0 +1,197 @@
+//! A pass that the worker decides: answering its reads, and turning its message into a plan.
+
+use std::{collections::HashMap, sync::Arc, time::Duration};
+
+use kubebus_protocol::{Done, Intent, Refusal, Target, Verb};
+use kubebus_telemetry::trace;
+use serde::de::IgnoredAny;
+use serde_json::{Value, json};
+
+use super::{
+    connection::Connection,
+    messages::{Message, Planned, Write},
+    objects::{Cached, Kept, to_json},
+};
+use crate::{
+    cache::Store,
+    model::{Halt, Key, Managed, Plan},
+    pass::{Context, Reconcile, hold_question},
+    write::{decode, found},
+};
+
+/// The most calls to the API server that one pass may ask for.
+const MAX_CALLS: usize = 256;
+
+pub(super) struct Remote {
+    pub connection: Arc<Connection>,
+    pub stores: Vec<Store<Managed<Kept>>>,
+    /// The place of the managed feed.
+    pub managed: Option<usize>,
+}
+
+impl Reconcile for Remote {
+    type Memory = ();
+
+    async fn reconcile(&self, cx: &Context, _: &mut ()) -> Result<Plan, Halt> {
+        let traceparent = trace::parent_of(&tracing::Span::current());
+        let job = json!({"type": "pass", "key": cx.key().as_str(), "time": cx.now(), "cause": cx.cause(), "traceparent": traceparent});
+        let mut job = self.connection.begin(job).await.map_err(Halt::failed)?;
+        let mut reads = Reads { remote: self, cx, versions: HashMap::new(), subject: None, calls: 0 };
+        // The first read that had no answer decides the pass, whatever the worker makes of it.
+        let mut halt: Option<Halt> = None;
+        loop {
+            let read = match job.next().await {
+                Ok(Message::Plan(planned)) => return halt.map_or_else(|| reads.plan(*planned), Err),
+                Ok(Message::Done {} | Message::Refusal { .. }) => {
+                    return Err(Halt::failed("the worker must end a pass with `plan` or `failure`"));
+                }
+                Ok(Message::Failure { message }) => return Err(halt.unwrap_or(Halt::failed(message))),
+                Err(why) => return Err(Halt::failed(why)),
+                Ok(read) => read,
+            };
+            let answer = match halt.take() {
+                Some(earlier) => Err(earlier),
+                None => reads.answer(read).await,
+            };
+            let answer = match answer {
+                Ok(result) => Value::from_iter([("type", "answer".into()), ("result", result)]),
+                Err(why) => json!({"type": "answer", "unknown": halt.insert(why).to_string()}),
+            };
+            job.send(answer).await.map_err(Halt::failed)?;
+        }
+    }
+}
+
+/// What one pass has read.
+struct Reads<'a> {
+    remote: &'a Remote,
+    cx: &'a Context,
+    /// The uid and resourceVersion of each object as it was first read. The plan may rest on that read.
+    versions: HashMap<(String, Key), (String, String)>,
+    /// The key's object in the managed feed.
+    subject: Option<Arc<Cached>>,
+    calls: usize,
+}
+
+fn identity(target: &Target) -> (String, Key) {
+    (target.kind_name(), Key::new(&target.namespace, &target.name))
+}
+
+impl Reads<'_> {
+    async fn answer(&mut self, read: Message) -> Result<Value, Halt> {
+        let Self { cx, remote, .. } = *self;
+        let store = |feed: usize| {
+            remote
+                .stores
+                .get(feed)
+                .ok_or_else(|| Halt::failed(format_args!("the worker declared no feed {feed}")))
+        };
+        match read {
+            Message::Get { feed, key } => {
+                Ok(cx.get(store(feed)?, &key.into())?.map(|object| self.show(feed, object)).into())
+            }
+            Message::List { feed, index, value } => {
+                store(feed)?.index(&index).map_err(Halt::failed)?;
+                Ok(cx
+                    .list(store(feed)?, &index, value)?
+                    .into_iter()
+                    .map(|object| self.show(feed, object))
+                    .collect())
+            }
+            Message::All { feed } => {
+                Ok(cx.all(store(feed)?)?.into_iter().map(|object| self.show(feed, object)).collect())
+            }
+            Message::Served { feed } => Ok(cx.served(store(feed)?)?.into()),
+            Message::Fresh { target } => {
+                let object = found(self.call(Intent::get(target.clone())).await?)?;
+                if let Some(read) = object.as_ref().map(decode::<IgnoredAny>).transpose()? {
+                    self.versions.entry(identity(&target)).or_insert((read.uid, read.resource_version));
+                }
+                Ok(object.into())
+            }
+            Message::MayAct { target } => {
+                let (uid, _) = self.version(&target)?;
+                let answer = self.call(hold_question(target)).await?;
+                Ok(cx.current_unless_stopped(answer)?.is_some_and(|current| current.uid == uid).into())
+            }
+            Message::Ask { intent } => Ok(match self.call(self.intent(intent)?.dry_run()).await? {
+                Ok(done) => json!({"object": done.object}),
+                Err(refusal) => json!({"refusal": {"code": refusal.code, "message": refusal.message}}),
+            }),
+            _ => Err(Halt::failed("the message is no read")),
+        }
+    }
+
+    fn show(&mut self, feed: usize, object: Arc<Cached>) -> Value {
+        let version = || (object.uid.clone(), object.resource_version.clone());
+        self.versions.entry(identity(&object.target())).or_insert_with(version);
+        if self.remote.managed == Some(feed) && object.key() == *self.cx.key() {
+            self.subject.get_or_insert_with(|| object.clone());
+        }
+        to_json(&object)
+    }
+
+    /// A refusal that should soon end is no answer.
+    async fn call(&mut self, intent: Intent) -> Result<Result<Done, Refusal>, Halt> {
+        self.calls += 1;
+        if self.calls > MAX_CALLS {
+            return Err(Halt::failed(format_args!("the pass asked more than {MAX_CALLS} questions")));
+        }
+        match self.cx.send(intent).await {
+            Err(refusal) if refusal.code.is_transient() => Err(refusal.into()),
+            answer => Ok(answer),
+        }
+    }
+
+    fn version(&self, target: &Target) -> Result<(String, String), Halt> {
+        let unread =
+            || Halt::failed(format_args!("the worker acts on {target}, which it did not read in this pass"));
+        self.versions.get(&identity(target)).cloned().ok_or_else(unread)
+    }
+
+    fn intent(&self, write: Write) -> Result<Intent, Halt> {
+        let Write { verb, target, subresource, body, patch_type, force, reason } = write;
+        let mut intent = Intent::new(verb, target.unwrap_or_else(|| Target::of(&body)), body).because(reason);
+        if verb != Verb::Create || !subresource.is_empty() {
+            (intent.uid, intent.resource_version) = self.version(&intent.target)?;
+        }
+        if verb == Verb::Event {
+            // An Event is about the object, whatever its version.
+            intent.resource_version.clear();
+        }
+        (intent.subresource, intent.patch_type, intent.force) = (subresource, patch_type, force);
+        Ok(intent)
+    }
+
+    fn plan(&self, planned: Planned) -> Result<Plan, Halt> {
+        let Planned {
+            intents,
+            again_in_ms,
+            finalizers,
+            children,
+            spared,
+            report_children,
+            status,
+            conditions,
+        } = planned;
+        let mut plan = Plan::none();
+        plan.intents = intents.into_iter().map(|write| self.intent(write)).collect::<Result<_, _>>()?;
+        plan.again_in = again_in_ms.map(Duration::from_millis);
+        if children.is_some() || !spared.is_empty() {
+            plan = plan.children(children.unwrap_or_default());
+        }
+        if let Some(status) = status {
+            plan = plan.status(status);
+        }
+        let desired = &mut plan.desired;
+        (desired.finalizers, desired.spared, desired.children_condition) =
+            (finalizers, spared, report_children);
+        desired.conditions.extend(conditions.into_iter().map(|it| it.clone().message(it.message)));
+        if *desired != Default::default() {
+            let why = "a plan with children, a finalizer or a status needs the pass to read its key from the managed feed";
+            desired.subject =
+                Some(Box::new(self.subject.as_ref().ok_or_else(|| Halt::failed(why))?.subject()));
+        }
+        Ok(plan)
+    }
+}
