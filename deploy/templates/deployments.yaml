@@ -66,7 +66,7 @@ spec:
           lifecycle: {preStop: {sleep: {seconds: 5}}}
           {{- end }}
           resources: {{ toJson .resources }}
-          securityContext: {{ include "kubebus.containerSecurity" $first }}
+          securityContext: {{ include "kubebus.containerSecurity" . }}
           volumeMounts:
             - {name: nats, mountPath: /etc/kubebus/nats, readOnly: true}
             {{- if $webhooks }}
@@ -83,6 +83,8 @@ spec:
           env:
             {{- include "kubebus.variables" (merge (dict "KUBEBUS_SOCKET" "/run/kubebus/socket") .env) | trim | nindent 12 }}
           # The runtime's check fails when no worker greets it, so one that hangs is restarted too.
+          # Until the runtime is up, only the startup probe runs, so waiting for it is no failure.
+          startupProbe: {httpGet: {path: /healthz, port: 8080}, periodSeconds: 2, failureThreshold: 600}
           livenessProbe: {httpGet: {path: /healthz, port: 8080}, timeoutSeconds: 5, failureThreshold: 3}
           {{- if $webhooks }}
           lifecycle: {preStop: {sleep: {seconds: 5}}}

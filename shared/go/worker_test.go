@@ -165,3 +165,19 @@ func TestEachIndexFindsItsObjectWithOnlyTheDeclaredFields(t *testing.T) {
 		equal(t, err, nil)
 	}
 }
+
+func TestAFixtureThatNoReadCouldFindIsNamed(t *testing.T) {
+	w := &Worker{}
+	pods := Watch[Map](w, Feed{APIVersion: "v1", Kind: "Pod", Indexes: []string{"label:app"}})
+	decide := func(cx *Context, _ *Plan) error {
+		others, _ := pods.List(cx, "label:app", "web")
+		equal(t, len(others), 0)
+		_, err := pods.Get(cx, cx.Key)
+		return err
+	}
+	for kind, cause := range map[string]string{"pod": "v1 pod, which the worker", "Pod": `key is "p"`} {
+		metadata := Map{"name": "p", "labels": Map{"App": "web"}}
+		_, err := w.Test(decide, "shop/p", Map{"apiVersion": "v1", "kind": kind, "metadata": metadata})
+		equal(t, strings.Contains(fmt.Sprint(err), cause), true)
+	}
+}

@@ -35,8 +35,9 @@ class Paths(dict[str, bool]):
         self.kept = [*fields, *_IDENTITY, "metadata.resourceVersion"]
 
     def __missing__(self, path: str) -> bool:
-        related = (below(path, kept) is not None or below(kept, path) is not None for kept in self.kept)
-        self[path] = "" in self.kept or any(related)
+        if "[" in path:
+            raise ValueError(f"a path has no subscripts, so get the list in {path!r} and take its item")
+        self[path] = "" in self.kept or any(below(path, kept) is not None for kept in self.kept)
         return self[path]
 
 
@@ -50,7 +51,7 @@ def value_at(value: Value, path: str) -> Value:
     if not path:
         return value
     if isinstance(value, list):
-        return [found for item in value if (found := value_at(item, path)) is not None]
+        return [found for item in value if (found := value_at(item, path)) is not None] or None
     if not isinstance(value, dict):
         return None
     if path in value:
@@ -76,7 +77,7 @@ class Object:
     def get(self, path: str, default: Value = None) -> Value:
         """The value at a path such as `status.phase`. A path through a list gives a list.
 
-        A field that the feed does not declare is an error, since it would always look absent.
+        The path must be a declared field or lie below one, since anything else would look absent.
         """
         if self._paths is not None and not self._paths[path]:
             raise ValueError(f"{path!r} is not among the fields that the {self.data['kind']} feed declares")

@@ -2,23 +2,31 @@
 
 import json
 from collections.abc import Iterable
+from copy import deepcopy
+from datetime import date
 
 from ._objects import Feed, Object, Paths, below, value_at
 from ._plan import Json, Target, Value
 
 
 class Offline:
-    def __init__(self, feeds: list[Feed], objects: Iterable[Json]) -> None:
+    def __init__(self, feeds: list[Feed], rights: list[Json], objects: Iterable[Json]) -> None:
         self._feeds = feeds
         self._objects: dict[Target, Object] = {}
+        kinds = {(it["api_version"], it["kind"]) for it in [*rights, *(feed.declared for feed in feeds)]}
         for number, given in enumerate(objects, 1):
-            it = Object(json.loads(json.dumps(given)))
+            it = Object(json.loads(json.dumps(given, default=_yaml_time)))
             if not all(path in it for path in ("apiVersion", "kind", "metadata.name")):
                 raise ValueError(f"object {number} needs an apiVersion, a kind and a metadata.name")
+            if (kind := (it["apiVersion"], it["kind"])) not in kinds:
+                raise ValueError(f"object {number} is a {' '.join(kind)}, which the worker does not declare")
             it.data["metadata"] = {"uid": f"uid-{number}", "resourceVersion": "1"} | it.data["metadata"]
             self._objects[it.target] = it
 
     def read(self, read: Json) -> Value:
+        return deepcopy(self._find(read))
+
+    def _find(self, read: Json) -> Value:
         match read["type"]:
             case "served" | "may_act":
                 return True
@@ -36,6 +44,10 @@ class Offline:
             if it.target == feed.target(it.key) and declared["namespace"] in ("", it.namespace)
         ]
         if read["type"] == "get":
+            wanted = feed.target(read["key"])
+            for it in found:
+                if it.name == wanted.name and bool(it.namespace) != bool(wanted.namespace):
+                    raise ValueError(f"{read['key']!r} was read, but that object's key is {it.key!r}")
             found = [it for it in found if it.key == read["key"]]
         elif read["type"] == "list":
             if read["index"] not in declared["indexes"]:
@@ -43,6 +55,13 @@ class Offline:
             found = [it for it in found if read["value"] in values(read["index"], it)]
         shown = [narrowed(it.data, Paths(feed).kept) for it in found]
         return next(iter(shown), None) if read["type"] == "get" else shown
+
+
+def _yaml_time(value: object) -> str:
+    """A YAML parser makes a date of a time that has no quotes."""
+    if not isinstance(value, date):
+        raise TypeError(f"a {type(value).__name__} has no JSON form: {value!r}")
+    return value.isoformat().replace("+00:00", "Z")
 
 
 def narrowed(value: Value, paths: list[str]) -> Value:

@@ -62,7 +62,7 @@ class Plan:
     children: list[Json] | None = None
     """The manifests of all children. Any other is deleted. `None` leaves the children as they are."""
     spared: list[Target] = field(default_factory=list)
-    """Existing children that are to stay as they are. Children neither planned nor spared are deleted."""
+    """Children that this pass read, and that are to stay as they are. It needs `children` too."""
     report_children: str | None = None
     """The type of a condition that says whether the children are as planned."""
     status: Json | None = None
@@ -78,6 +78,9 @@ class Plan:
 def message_of(plan: object) -> Json:
     if not isinstance(plan, Plan):
         raise TypeError(f"the function must return a Plan, not {type(plan).__name__}")
+    for name in ("intents", "finalizers", "children", "spared", "conditions"):
+        if not isinstance(value := getattr(plan, name), list | tuple | None):
+            raise TypeError(f"a plan's {name} must be a list, not {type(value).__name__}")
     message = vars(plan) | {"type": "plan", "conditions": [_condition(it) for it in plan.conditions]}
     delay = message.pop("again_in")
     if isinstance(delay, timedelta):

@@ -14,6 +14,7 @@ from ._plan import Json, Plan, Value, message_of
 from ._socket import Connection, connect, encode
 
 Decide = Callable[[Context], Plan]
+_NO_ASYNC = "a clean-up cannot be async; call asyncio.run inside a plain function"
 
 
 class Options(TypedDict, total=False):
@@ -79,6 +80,8 @@ class Worker:
 
         When it returns, the finalizer is removed. When it raises, it is called again later.
         """
+        if inspect.iscoroutinefunction(function):
+            raise TypeError(_NO_ASYNC)
         feed.declared.setdefault("finalizers", []).append(finalizer)
         self._clean_ups[finalizer] = function
 
@@ -101,7 +104,7 @@ class Worker:
         """Runs one pass over plain manifests, with no server, and gives its plan."""
         time = time or datetime(2025, 1, 1, tzinfo=UTC)
         job = {"key": key, "time": time.isoformat(), "cause": {"trigger": "takeover"}, "traceparent": None}
-        plan = decide(Context(job, Offline(self._feeds, objects).read))
+        plan = decide(Context(job, Offline(self._feeds, self._rights, objects).read))
         encode(message_of(plan))
         return plan
 
@@ -112,7 +115,7 @@ class Worker:
             case "clean_up":
                 paths = Paths(self._feeds[job["feed"]])
                 if inspect.isawaitable(self._clean_ups[job["finalizer"]](Object(job["object"], paths))):
-                    raise TypeError("a clean-up cannot be async; call asyncio.run inside a plain function")
+                    raise TypeError(_NO_ASYNC)
                 return {"type": "done"}
             case "validate":
                 old = Object(job["old"]) if job["old"] else None

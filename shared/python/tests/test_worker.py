@@ -71,6 +71,7 @@ class OnTheSocket(unittest.TestCase):
     def test_each_mistake_fails_its_job_and_is_named(self):
         for decide, cause in [
             (lambda cx: None, "must return a Plan, not NoneType"),
+            (lambda cx: Plan(finalizers="a/b"), "finalizers must be a list"),
             (lambda cx: Plan(again_in=30), "must be a timedelta"),
             (lambda cx: Plan(status={"at": cx.time}), "a datetime has no JSON form"),
             (lambda cx: Plan(status={"share": float("nan")}), "Out of range float"),
@@ -100,7 +101,8 @@ class OnTheSocket(unittest.TestCase):
 
         worker = Worker()
         pods = worker.manage("v1", "Pod")
-        worker.clean_up(pods, "a/b", never_awaited)
+        self.assertRaisesRegex(TypeError, "cannot be async", worker.clean_up, pods, "a/b", never_awaited)
+        worker.clean_up(pods, "a/b", lambda pod: never_awaited(pod))
         worker.validate(pods, lambda new, old: False)
         job = {"id": 1, "feed": 0, "object": POD, "old": None, "finalizer": "a/b"}
         heard = self.exchange(worker, None, [job | {"type": "clean_up"}, job | {"type": "validate"}])
@@ -115,13 +117,26 @@ class WithNoServer(unittest.TestCase):
         return seen[0]
 
     def test_an_object_has_only_its_declared_fields_and_another_is_an_error(self):
-        fields = ["spec.containers.image", "metadata.labels.a.b/c", "status"]
+        fields = ["spec.containers.image", "spec.containers.args", "metadata.labels.a.b/c", "status"]
         pod = self.read(lambda cx, pods: cx.get(pods, cx.key), fields=fields)
-        self.assertEqual(pod["spec"], {"containers": [{"image": "i"}, {}]})
+        self.assertEqual(pod.data["spec"], {"containers": [{"image": "i"}, {}]})
         self.assertEqual((pod["spec.containers.image"], pod["metadata.labels.a.b/c"]), (["i"], "web"))
         self.assertEqual((pod.get("status.phase", "none"), pod.key), ("none", "shop/p"))
         self.assertRaises(KeyError, lambda: pod["status.phase"])
-        self.assertRaisesRegex(ValueError, "not among the fields", pod.get, "spec.nodeName")
+        self.assertNotIn("spec.containers.args", pod)
+        for partly_or_not_declared in ("spec.nodeName", "metadata.labels", "metadata"):
+            self.assertRaisesRegex(ValueError, "not among the fields", pod.get, partly_or_not_declared)
+        self.assertRaisesRegex(ValueError, "no subscripts", pod.get, "status.conditions[0]")
+
+    def test_a_fixture_may_have_yaml_times_and_a_read_is_a_copy(self):
+        def decide(cx):
+            cx.get(pods, cx.key).data["status"].clear()
+            return Plan(status=cx.get(pods, cx.key)["status"])
+
+        worker = Worker()
+        pods = worker.manage("v1", "Pod")
+        pod = POD | {"status": {"startTime": datetime(2025, 1, 2, tzinfo=UTC)}}
+        self.assertEqual(worker.test(decide, "shop/p", [pod]).status, {"startTime": "2025-01-02T00:00:00Z"})
 
     def test_each_index_finds_its_object(self):
         for index, value in [
@@ -142,6 +157,8 @@ class WithNoServer(unittest.TestCase):
         self.assertRaisesRegex(TypeError, "must be a list", Worker().watch, "v1", "Pod", fields="status")
         self.assertRaisesRegex(TypeError, "no option 'index'", Worker().watch, "v1", "Pod", index=[])
         self.assertRaisesRegex(ValueError, "no index", self.read, lambda cx, pods: cx.list(pods, "self", ""))
+        self.assertRaisesRegex(ValueError, "v1 Pod, which the worker", Worker().test, None, "k", [POD])
+        self.assertRaisesRegex(ValueError, "key is 'shop/p'", self.read, lambda cx, pods: cx.get(pods, "p"))
         self.assertRaisesRegex(ValueError, "object 1 needs", Worker().test, None, "k", [{"kind": "Pod"}])
 
     def test_the_website_loses_its_service(self):

@@ -19,7 +19,13 @@ impl Rig {
 
 pub async fn an_exception_or_a_hang_costs_only_its_pass(rig: &Rig) {
     rig.inputs("faulty", &[("raises", "raise"), ("hangs", "hang"), ("works", "a")]).await;
-    let worker = rig.worker("echo", "faulty").await.env("KUBEBUS_JOB_TIMEOUT", "3s").start().await;
+    let worker = rig
+        .worker("echo", "faulty")
+        .await
+        .env("KUBEBUS_JOB_TIMEOUT", "3s")
+        .env("KUBEBUS_WORKER_TIMEOUT", "1m")
+        .start()
+        .await;
     assert!(worker.logged("failed: LookupError: no luck").await.contains("faulty/raises"));
     worker.logged("Traceback (most recent call last):").await;
     worker.logged("the worker did not finish within 3s").await;
@@ -36,6 +42,14 @@ pub async fn a_crash_or_a_freeze_ends_the_replica_and_is_named(rig: &Rig) {
     rig.set("dying/it", "input", "freeze").await;
     let frozen = rig.worker("echo", "dying").await.env("KUBEBUS_WORKER_TIMEOUT", "2s");
     ends_with(frozen, "the worker has said nothing for 2s").await;
+    // Its library still answers pings.
+    rig.set("dying/it", "input", "hang").await;
+    let hung = rig
+        .worker("echo", "dying")
+        .await
+        .env("KUBEBUS_WORKER_TIMEOUT", "4s")
+        .env("KUBEBUS_JOB_TIMEOUT", "1s");
+    ends_with(hung, "the worker hangs in job").await;
 }
 
 pub async fn a_bad_message_costs_only_its_pass(rig: &Rig) {

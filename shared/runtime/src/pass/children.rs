@@ -185,7 +185,16 @@ impl<'a, 'cx> Family<'a, 'cx> {
         let mut target = Target::of(&manifest);
         let home = &self.owner.target.namespace;
         if [&target.api_version, &target.kind, &target.name].iter().any(|part| part.is_empty()) {
-            return Err(refusal!(Invalid, "a child needs an apiVersion, a kind and a metadata.name"));
+            let Target { api_version, kind, name, .. } = target;
+            let has = if manifest.is_object() {
+                format!("has {api_version:?}, {kind:?} and {name:?}")
+            } else {
+                "is no map".into()
+            };
+            return Err(refusal!(
+                Invalid,
+                "a child needs an apiVersion, a kind and a metadata.name, but one {has}"
+            ));
         } else if target.namespace.is_empty() {
             target.namespace.clone_from(home);
         } else if !home.is_empty() && target.namespace != *home {

@@ -1,7 +1,7 @@
 //! The socket to the worker, on which many jobs are open at once.
 
 use std::{
-    collections::{HashMap, HashSet},
+    collections::HashMap,
     convert::Infallible,
     sync::atomic::{AtomicU32, Ordering},
     time::Duration,
@@ -26,6 +26,8 @@ const QUEUED_LINES: usize = 64;
 const MAX_OVERDUE: usize = 64;
 /// How many pings the worker may miss.
 const PINGS: u32 = 10;
+/// For how many pings a job may be overdue. By default that is a minute.
+const OVERDUE_PINGS: u32 = 6 * PINGS;
 pub(super) const GONE: &str = "the worker closed the socket";
 
 pub(super) struct Lines(FramedRead<OwnedReadHalf, LinesCodec>);
@@ -51,8 +53,8 @@ impl Lines {
 struct Jobs {
     last_id: u64,
     open: HashMap<u64, mpsc::Sender<String>>,
-    /// Those that were given up, and that the worker has not ended.
-    overdue: HashSet<u64>,
+    /// Those that were given up, and that the worker has not ended, each with the pings since then.
+    overdue: HashMap<u64, u32>,
     is_closed: bool,
 }
 
@@ -113,7 +115,7 @@ impl Connection {
             }
             Some(_) => {}
             None if !head.ends_a_job() => self.dismiss(id),
-            None if jobs.overdue.remove(&id) => {
+            None if jobs.overdue.remove(&id).is_some() => {
                 tracing::warn!("the worker ended job {id} too late, so that is ignored")
             }
             None => tracing::warn!(
@@ -140,6 +142,12 @@ impl Connection {
                 return Err(format!("the worker has said nothing for {patience:?}, not even to a ping"));
             } else if self.jobs.lock().overdue.len() >= MAX_OVERDUE {
                 return Err(format!("the worker hangs in {MAX_OVERDUE} jobs"));
+            }
+            for (id, pings) in &mut self.jobs.lock().overdue {
+                *pings += 1;
+                if *pings > OVERDUE_PINGS {
+                    return Err(format!("the worker hangs in job {id}, long after its time ran out"));
+                }
             }
             _ = self.outgoing.try_send(json!({"type": "ping"}).to_string());
         }
@@ -202,7 +210,7 @@ impl Drop for Job<'_> {
     fn drop(&mut self) {
         let mut jobs = self.connection.jobs.lock();
         if jobs.open.remove(&self.id).is_some() {
-            jobs.overdue.insert(self.id);
+            jobs.overdue.insert(self.id, 0);
             if self.owes_an_answer || !self.lines.is_empty() {
                 self.connection.dismiss(self.id);
             }

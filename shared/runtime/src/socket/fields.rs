@@ -1,7 +1,7 @@
 //! Paths to fields, such as `spec.containers.image`.
 //!
 //! A path goes through a list to each of its items. It is matched against the names that an object has, so a name
-//! with dots in it, as most labels have, needs no quoting. Case is ignored, as Go's decoder ignores it.
+//! with dots in it, as most labels have, needs no quoting.
 
 use serde_json::{Map, Value};
 
@@ -11,7 +11,8 @@ fn below<'a>(path: &'a str, name: &str) -> Option<&'a str> {
     if rest.is_empty() { Some(rest) } else { rest.strip_prefix('.') }
 }
 
-/// `value` with only these fields. A map that has none of them is left out, so that its coming is no change.
+/// `value` with only these fields, in either case, since Go's decoder ignores case.
+/// A map that has none of them is left out, so that its coming is no change.
 pub(super) fn narrowed(value: &Value, paths: &[&str]) -> Option<Value> {
     match value {
         _ if paths.is_empty() => None,
@@ -35,7 +36,8 @@ pub(super) fn texts_at(value: &Value, path: &str) -> Vec<String> {
     match value {
         Value::Array(items) => items.iter().flat_map(|item| texts_at(item, path)).collect(),
         Value::Object(fields) => {
-            let reached = fields.iter().filter_map(|(name, field)| Some(texts_at(field, below(path, name)?)));
+            let named = fields.iter().filter(|(name, _)| path.starts_with(*name));
+            let reached = named.filter_map(|(name, field)| Some(texts_at(field, below(path, name)?)));
             reached.flatten().collect()
         }
         _ if !path.is_empty() || value.is_null() => Vec::new(),

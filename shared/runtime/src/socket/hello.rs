@@ -10,7 +10,7 @@ use serde_json::json;
 use super::{
     connection::Connection,
     messages::{Declared, Greeting, Head, Message, PROTOCOL, Role, decode},
-    objects::{Cached, Kept, Narrowing, to_json},
+    objects::{Cached, Kept, Narrowing, Source, to_json},
     passes::Remote,
 };
 use crate::{
@@ -76,7 +76,16 @@ fn follow(
     let is_managed = role == Role::Manage;
     let is_path =
         |path: &&String| !path.split('.').any(str::is_empty) && !path.contains(['[', '*', ',', ' ']);
-    if let Some(path) = fields.iter().flatten().find(|path| !is_path(path)) {
+    let mut paths = fields.iter().flatten().chain(keys.iter().chain(&indexes).filter_map(Source::path));
+    let is_lacking = |path: &&String| {
+        let top = path.split('.').next().unwrap_or_default().to_lowercase();
+        feed.metadata_only && !["metadata", "apiversion", "kind"].contains(&&*top)
+    };
+    if let Some(path) = paths.find(is_lacking) {
+        return Err(format!("a metadata-only feed never has {path}"));
+    } else if is_managed && feed.metadata_only {
+        return Err("a managed feed cannot be metadata-only, since the runtime needs its status".into());
+    } else if let Some(path) = fields.iter().flatten().find(|path| !is_path(path)) {
         return Err(format!("{path:?} is no path of a field; write it as in spec.containers.image"));
     } else if !is_managed && !finalizers.is_empty() {
         return Err("only a managed feed can have a clean-up".into());

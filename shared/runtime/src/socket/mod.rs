@@ -12,5 +12,6 @@ mod objects;
 mod passes;
 #[cfg(test)]
 mod tests;
+mod versions;
 
 pub use launch::Run;

@@ -59,6 +59,10 @@ impl TryFrom<String> for Source {
 }
 
 impl Source {
+    pub fn path(&self) -> Option<&String> {
+        if let Place::Path(path) = &self.place { Some(path) } else { None }
+    }
+
     fn values(&self, object: &Value) -> Vec<String> {
         let values = match &self.place {
             Place::Path(path) => texts_at(object, path),
@@ -134,6 +138,7 @@ mod tests {
             ("namespace/label:a.b/c", "shop/web"),
             ("field:spec.nodeName", "n"),
             ("label:absent", ""),
+            ("label:A.b/c", ""),
         ] {
             assert_eq!(values(name).as_deref(), Ok(expected));
         }

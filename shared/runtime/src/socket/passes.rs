@@ -1,6 +1,6 @@
 //! A pass that the worker decides: answering its reads, and turning its message into a plan.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use kubebus_protocol::{Done, Intent, Refusal, Target, Verb};
 use kubebus_telemetry::trace;
@@ -11,10 +11,11 @@ use super::{
     connection::Connection,
     messages::{Message, Planned, Write},
     objects::{Cached, Kept, to_json},
+    versions::Versions,
 };
 use crate::{
     cache::Store,
-    model::{Halt, Key, Managed, Plan},
+    model::{Halt, Managed, Plan},
     pass::{Context, Reconcile, hold_question},
     write::{decode, found},
 };
@@ -36,7 +37,7 @@ impl Reconcile for Remote {
         let traceparent = trace::parent_of(&tracing::Span::current());
         let job = json!({"type": "pass", "key": cx.key().as_str(), "time": cx.now(), "cause": cx.cause(), "traceparent": traceparent});
         let mut job = self.connection.begin(job).await.map_err(Halt::failed)?;
-        let mut reads = Reads { remote: self, cx, versions: HashMap::new(), subject: None, calls: 0 };
+        let mut reads = Reads { remote: self, cx, versions: Versions::default(), subject: None, calls: 0 };
         // The first read that had no answer decides the pass, whatever the worker makes of it.
         let mut halt: Option<Halt> = None;
         loop {
@@ -66,15 +67,10 @@ impl Reconcile for Remote {
 struct Reads<'a> {
     remote: &'a Remote,
     cx: &'a Context,
-    /// The uid and resourceVersion of each object as it was first read. The plan may rest on that read.
-    versions: HashMap<(String, Key), (String, String)>,
+    versions: Versions,
     /// The key's object in the managed feed.
     subject: Option<Arc<Cached>>,
     calls: usize,
-}
-
-fn identity(target: &Target) -> (String, Key) {
-    (target.kind_name(), Key::new(&target.namespace, &target.name))
 }
 
 impl Reads<'_> {
@@ -105,12 +101,12 @@ impl Reads<'_> {
             Message::Fresh { target } => {
                 let object = found(self.call(Intent::get(target.clone())).await?)?;
                 if let Some(read) = object.as_ref().map(decode::<IgnoredAny>).transpose()? {
-                    self.versions.entry(identity(&target)).or_insert((read.uid, read.resource_version));
+                    self.versions.note(&target, (read.uid, read.resource_version));
                 }
                 Ok(object.into())
             }
             Message::MayAct { target } => {
-                let (uid, _) = self.version(&target)?;
+                let (uid, _) = self.versions.of(&target)?;
                 let answer = self.call(hold_question(target)).await?;
                 Ok(cx.current_unless_stopped(answer)?.is_some_and(|current| current.uid == uid).into())
             }
@@ -123,8 +119,7 @@ impl Reads<'_> {
     }
 
     fn show(&mut self, feed: usize, object: Arc<Cached>) -> Value {
-        let version = || (object.uid.clone(), object.resource_version.clone());
-        self.versions.entry(identity(&object.target())).or_insert_with(version);
+        self.versions.note(&object.target(), (object.uid.clone(), object.resource_version.clone()));
         if self.remote.managed == Some(feed) && object.key() == *self.cx.key() {
             self.subject.get_or_insert_with(|| object.clone());
         }
@@ -143,17 +138,11 @@ impl Reads<'_> {
         }
     }
 
-    fn version(&self, target: &Target) -> Result<(String, String), Halt> {
-        let unread =
-            || Halt::failed(format_args!("the worker acts on {target}, which it did not read in this pass"));
-        self.versions.get(&identity(target)).cloned().ok_or_else(unread)
-    }
-
     fn intent(&self, write: Write) -> Result<Intent, Halt> {
         let Write { verb, target, subresource, body, patch_type, force, reason } = write;
         let mut intent = Intent::new(verb, target.unwrap_or_else(|| Target::of(&body)), body).because(reason);
         if verb != Verb::Create || !subresource.is_empty() {
-            (intent.uid, intent.resource_version) = self.version(&intent.target)?;
+            (intent.uid, intent.resource_version) = self.versions.of(&intent.target)?;
         }
         if verb == Verb::Event {
             // An Event is about the object, whatever its version.
@@ -177,9 +166,15 @@ impl Reads<'_> {
         let mut plan = Plan::none();
         plan.intents = intents.into_iter().map(|write| self.intent(write)).collect::<Result<_, _>>()?;
         plan.again_in = again_in_ms.map(Duration::from_millis);
-        if children.is_some() || !spared.is_empty() {
-            plan = plan.children(children.unwrap_or_default());
+        if let Some(children) = children {
+            plan = plan.children(children);
+        } else if !spared.is_empty() {
+            return Err(Halt::failed(
+                "the plan spares children but lacks `children`; give that, even if it is empty",
+            ));
         }
+        // A misspelt target would spare nothing, and its child would be deleted.
+        spared.iter().try_for_each(|child| self.versions.of(child).map(drop))?;
         if let Some(status) = status {
             plan = plan.status(status);
         }

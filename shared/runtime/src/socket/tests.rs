@@ -94,6 +94,11 @@ fn each_mistake_in_a_pass_is_named() {
         ),
         (vec![json!({"type": "plan", "again_in_ms": -1})], "plan.again_in_ms: invalid value"),
         (vec![json!({"type": "plan", "children": []})], "read its key from the managed feed"),
+        (vec![json!({"type": "plan", "spared": [target]})], "spares children but lacks `children`"),
+        (
+            vec![json!({"type": "plan", "children": [], "spared": [target]})],
+            "shop/web, which it did not read",
+        ),
         (vec![json!({"type": "done"})], "must end a pass with `plan` or `failure`"),
         (vec![json!({"type": "guess"})], "unknown variant `guess`"),
         (vec![json!({"type": "failure", "message": "no luck"})], "no luck"),
@@ -121,6 +126,9 @@ fn each_mistake_in_a_hello_is_named() {
         (feed(json!({"kind": ""})), "feed 0 of the worker"),
         (feed(json!({"fields": ["spec.containers[*].image"]})), "is no path of a field"),
         (feed(json!({"fields": [".status.phase"]})), "is no path of a field"),
+        (feed(json!({"metadata_only": true, "role": "manage"})), "a managed feed cannot be metadata-only"),
+        (feed(json!({"metadata_only": true, "fields": ["status.phase"]})), "never has status.phase"),
+        (feed(json!({"metadata_only": true, "indexes": ["field:spec.nodeName"]})), "never has spec.nodeName"),
         (feed(json!({"finalizers": ["a/b"]})), "only a managed feed"),
     ] {
         let mut hello = documented("worker:  ").remove(0);
