@@ -39,7 +39,9 @@ pub async fn run(sandbox: Builder, Args { pods, namespaces, runs }: Args) -> boo
     let rust =
         tools::cargo_build(&["--example=my-pod-counter"], "my-pod-counter").expect("build the Rust worker");
     let python = tools::python_worker(&repository.join("examples/pod-counter.py")).expect("find Python");
-    let go = [OsString::from(tools::go_example("pod-counter", sandbox.dir()).expect("build the Go worker"))];
+    let go = [OsString::from(
+        tools::go_build("examples/go/pod-counter", sandbox.dir()).expect("build the Go worker"),
+    )];
     let kopf = tools::python(&["../../tests/contenders/kopf/requirements.txt"]).expect("install kopf");
     let handlers = repository.join("tests/contenders/kopf/pod_counter.py");
     create(sandbox.api(), pods, namespaces).await;

@@ -5,7 +5,7 @@ use std::{ffi::OsString, fs};
 use kubebus_sandbox::{Sandbox, eventually_eq, tools};
 use serde_json::json;
 
-use super::{Rig, python};
+use super::{Rig, go, python};
 use crate::{
     deploy::release::{NAMESPACE, Release, helm, source, template},
     extend::{example, prepared},
@@ -23,16 +23,12 @@ pub fn register(suite: &mut Suite) {
     suite.test(the_docs_show_the_code_that_is_run);
 }
 
-async fn go(sb: &Sandbox, name: &'static str) -> Vec<OsString> {
-    let folder = sb.dir().to_owned();
-    vec![tokio::task::spawn_blocking(move || tools::go_example(name, &folder)).await.unwrap().unwrap().into()]
-}
-
 pub async fn both_pod_counters_count(Rig { sb, .. }: &mut Rig) {
     let api = sb.api();
-    for (namespace, command) in
-        [("py", python("examples/pod-counter.py", &[]).await), ("go", go(sb, "pod-counter").await)]
-    {
+    for (namespace, command) in [
+        ("py", python("examples/pod-counter.py", &[]).await),
+        ("go", go(sb, "examples/go/pod-counter").await),
+    ] {
         api.create_namespace(namespace).await;
         let counted = async || {
             api.field("v1", "Namespace", namespace, "/metadata/annotations/example.com~1running-pods").await
@@ -74,7 +70,7 @@ async fn the_python_operator_keeps_a_website() {
 
 async fn the_go_operator_keeps_a_website() {
     let sb = crate::sandbox().controller_manager().start().await;
-    passes_the_website_test(&sb, &go(&sb, "website").await).await;
+    passes_the_website_test(&sb, &go(&sb, "examples/go/website").await).await;
 }
 
 async fn the_chart_puts_the_runtime_beside_a_sidecar() {

@@ -54,6 +54,12 @@ async fn python(path: &str, arguments: &[&str]) -> Vec<OsString> {
     command.into_iter().chain(arguments.iter().map(OsString::from)).collect()
 }
 
+/// The same for a Go program, which is built first.
+async fn go(sb: &Sandbox, path: &'static str) -> Vec<OsString> {
+    let folder = sb.dir().to_owned();
+    vec![tokio::task::spawn_blocking(move || tools::go_build(path, &folder)).await.unwrap().unwrap().into()]
+}
+
 impl Rig {
     async fn start() -> Self {
         let (sb, collector) = tokio::join!(crate::sandbox().start(), Collector::start());

@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, fs, time::Duration};
 use kubebus_runtime::testing::RecordedPass;
 use kubebus_sandbox::{Service, consistently, eventually, eventually_eq};
 
-use super::{Rig, python, traced};
+use super::{Rig, go, python, traced};
 use crate::observe::collector::ancestry;
 
 /// The names of the ConfigMaps for which a replica began a pass with this input.
@@ -118,13 +118,24 @@ pub async fn one_trace_spans_watcher_worker_and_writer(rig: &Rig) {
 }
 
 pub async fn every_read_is_answered(rig: &Rig) {
-    rig.inputs("curious", &[("it", "a")]).await;
-    rig.set("curious/it", "other", "undeclared").await;
-    let _worker = rig.worker("curious", "curious").await.start().await;
-    rig.output_is("curious/it", "[1, True, True, 'undeclared', None, 'run', 'invalid']").await;
-    let event =
-        eventually("the Event", async || rig.sb.api().list("v1", "Event", "curious").await.pop()).await;
-    assert!(event["type"] == "Warning" && event["message"] == "é", "{event}");
+    let go = [go(&rig.sb, "tests/e2e/run/curious").await, vec!["gopher".into()]].concat();
+    for (namespace, worker, output) in [
+        (
+            "curious",
+            rig.worker("curious", "curious").await,
+            "[1, True, True, 'undeclared', None, 'run', 'invalid']",
+        ),
+        ("gopher", rig.sb.worker("gopher", &go), "[1 true true undeclared true run invalid]"),
+    ] {
+        let key = format!("{namespace}/it");
+        rig.inputs(namespace, &[("it", "a")]).await;
+        rig.set(&key, "other", "undeclared").await;
+        let _worker = worker.start().await;
+        rig.output_is(&key, output).await;
+        let event =
+            eventually("the Event", async || rig.sb.api().list("v1", "Event", namespace).await.pop()).await;
+        assert!(event["type"] == "Warning" && event["message"] == "é", "{event}");
+    }
 }
 
 pub async fn a_shadow_writes_nothing_and_a_live_pass_can_be_recorded(rig: &Rig) {

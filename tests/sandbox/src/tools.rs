@@ -13,7 +13,7 @@ use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
 pub use self::optional::{
-    cargo_build, faketime, go_example, helm, jaeger, kubelet, prometheus, python, python_worker,
+    cargo_build, faketime, go_build, helm, jaeger, kubelet, prometheus, python, python_worker,
 };
 
 /// A conda-forge package.

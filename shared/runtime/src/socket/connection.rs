@@ -127,9 +127,7 @@ impl Connection {
 
     /// Answers a read of a job that was given up, so that the worker does not wait for ever.
     fn dismiss(&self, id: u64) {
-        _ = self
-            .outgoing
-            .try_send(json!({"type": "answer", "id": id, "unknown": "the job is over"}).to_string());
+        _ = self.outgoing.try_send(answer(id, Err("the job is over".into())));
     }
 
     /// Pings are counted, not timed, so that a pause of this process is not held against the worker.
@@ -154,7 +152,7 @@ impl Connection {
     }
 
     /// Gives the worker a job. `message` gains its id.
-    pub async fn begin(&self, message: Value) -> Result<Job<'_>, String> {
+    pub async fn begin(&self, mut message: Value) -> Result<Job<'_>, String> {
         // There is room for a read and an end, in case the worker gives up waiting for an answer.
         let (sender, lines) = mpsc::channel(2);
         let id = {
@@ -169,8 +167,16 @@ impl Connection {
         };
         let deadline = Instant::now() + self.job_timeout;
         let mut job = Job { connection: self, id, lines, deadline, owes_an_answer: false };
-        job.send(message).await?;
+        message["id"] = id.into();
+        job.send(message.to_string()).await?;
         Ok(job)
+    }
+}
+
+fn answer(id: u64, result: Result<String, String>) -> String {
+    match result {
+        Ok(result) => format!(r#"{{"type":"answer","id":{id},"result":{result}}}"#),
+        Err(why) => json!({"type": "answer", "id": id, "unknown": why}).to_string(),
     }
 }
 
@@ -191,9 +197,13 @@ pub(super) struct Job<'a> {
 }
 
 impl Job<'_> {
-    pub async fn send(&mut self, mut message: Value) -> Result<(), String> {
-        message["id"] = self.id.into();
-        self.connection.outgoing.send(message.to_string()).await.or(Err(GONE))?;
+    /// Answers the last read with a result, which is JSON, or with why there is none.
+    pub async fn answer(&mut self, result: Result<String, String>) -> Result<(), String> {
+        self.send(answer(self.id, result)).await
+    }
+
+    async fn send(&mut self, line: String) -> Result<(), String> {
+        self.connection.outgoing.send(line).await.or(Err(GONE))?;
         self.owes_an_answer = false;
         Ok(())
     }

@@ -110,8 +110,8 @@ fn follow(
     for finalizer in finalizers {
         let (connection, name) = (connection.clone(), finalizer.clone());
         worker.clean_up(&store, &finalizer, move |object| {
-            let job =
-                json!({"type": "clean_up", "feed": place, "finalizer": name, "object": to_json(&object)});
+            let object: serde_json::Value = serde_json::from_str(&to_json(&object)).unwrap_or_default();
+            let job = json!({"type": "clean_up", "feed": place, "finalizer": name, "object": object});
             let connection = connection.clone();
             async move { finish(&connection, job).await? }
         });

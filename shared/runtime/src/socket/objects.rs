@@ -1,6 +1,7 @@
 //! What is cached of an object for a worker that has no struct here, and what the worker is sent of it.
 
-use kubebus_protocol::Target;
+use std::borrow::Cow;
+
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -12,8 +13,12 @@ pub(super) type Cached = Object<Managed<Kept>>;
 /// It is made by [`Narrowing::keep`], and never decoded.
 #[derive(Deserialize, PartialEq)]
 pub(super) struct Kept {
-    /// The declared fields, as JSON. Text takes a fraction of the memory that a tree would.
-    fields: Box<str>,
+    /// The declared fields outside `metadata` and inside it, less the object's identity, each as `,"name":value`.
+    /// Text takes a fraction of the memory that a tree would, and is sent as it is.
+    outer: Box<str>,
+    metadata: Box<str>,
+    /// The resourceVersion, if it is declared, so that a new one counts as a change.
+    version: Option<Box<str>>,
     pub keys: Box<[String]>,
     /// Its values in each index.
     pub values: Box<[Vec<String>]>,
@@ -91,16 +96,18 @@ pub(super) struct Narrowing {
 impl Narrowing {
     pub fn keep(&self, object: &Value) -> Managed<Kept> {
         let fields = self.fields.as_ref().map_or_else(
-            || object.to_string(),
+            || Cow::Borrowed(object),
             |paths| {
                 let lifecycle = ["metadata.generation", "metadata.deletionTimestamp"];
                 let paths =
                     paths.iter().map(String::as_str).chain(lifecycle.into_iter().filter(|_| self.is_managed));
-                narrowed(object, &Vec::from_iter(paths)).unwrap_or(json!({})).to_string()
+                Cow::Owned(narrowed(object, &Vec::from_iter(paths)).unwrap_or_default())
             },
         );
         let kept = Kept {
-            fields: fields.into(),
+            outer: members(&fields, &["apiVersion", "kind", "metadata"]),
+            metadata: members(&fields["metadata"], &["namespace", "name", "uid", "resourceVersion"]),
+            version: fields["metadata"]["resourceVersion"].as_str().map(Box::from),
             keys: self.keys.iter().flat_map(|source| source.values(object)).collect(),
             values: self.indexes.iter().map(|source| source.values(object)).collect(),
         };
@@ -108,14 +115,22 @@ impl Narrowing {
     }
 }
 
-/// The declared fields and the object's identity, each in its usual place.
-pub(super) fn to_json(object: &Cached) -> Value {
-    let Target { api_version, kind, namespace, name } = object.target();
-    let namespace = Some(namespace).filter(|namespace| !namespace.is_empty());
-    let metadata = json!({"namespace": namespace, "name": name, "uid": object.uid, "resourceVersion": object.resource_version});
-    let mut whole = serde_json::from_str(&object.fields).unwrap_or_default();
-    json_patch::merge(&mut whole, &json!({"apiVersion": api_version, "kind": kind, "metadata": metadata}));
-    whole
+fn members(map: &Value, except: &[&str]) -> Box<str> {
+    let fields = map.as_object().into_iter().flatten().filter(|(name, _)| !except.contains(&name.as_str()));
+    fields.map(|(name, value)| format!(",{}:{value}", json!(name))).collect()
+}
+
+/// The declared fields and the object's identity, each in its usual place, as JSON.
+pub(super) fn to_json(object: &Cached) -> String {
+    let Object { api_version, kind, namespace, name, uid, resource_version, data } = object;
+    let [api_version, kind, name, uid, version] =
+        [api_version, kind, name, uid, resource_version].map(|text| json!(text));
+    let namespace =
+        if namespace.is_empty() { String::new() } else { format!(r#""namespace":{},"#, json!(namespace)) };
+    let Kept { outer, metadata, .. } = &**data;
+    format!(
+        r#"{{"apiVersion":{api_version},"kind":{kind},"metadata":{{{namespace}"name":{name},"uid":{uid},"resourceVersion":{version}{metadata}}}{outer}}}"#
+    )
 }
 
 #[cfg(test)]
@@ -143,5 +158,20 @@ mod tests {
             assert_eq!(values(name).as_deref(), Ok(expected));
         }
         assert!(["name", "label:", "owner"].map(values).iter().all(Result::is_err));
+    }
+
+    #[test]
+    fn a_whole_object_is_sent_as_it_came_and_only_then_is_its_version_a_change() {
+        let metadata = json!({"name": "a\"b", "uid": "u", "resourceVersion": "1", "labels": {"\\": "\n"}});
+        let object = json!({"apiVersion": "v1", "kind": "Role", "metadata": metadata, "\"": [null]});
+        let mut newer = object.clone();
+        newer["metadata"]["resourceVersion"] = "2".into();
+        let keep = |fields, object| {
+            Narrowing { fields, keys: vec![], indexes: vec![], is_managed: false }.keep(object)
+        };
+        let sent = to_json(&Object::with_data(&object, keep(None, &object)));
+        assert_eq!(serde_json::from_str::<Value>(&sent).unwrap(), object);
+        assert!(keep(None, &object) != keep(None, &newer));
+        assert!(keep(Some(vec![]), &object) == keep(Some(vec![]), &newer));
     }
 }

@@ -54,11 +54,7 @@ impl Reconcile for Remote {
                 Some(earlier) => Err(earlier),
                 None => reads.answer(read).await,
             };
-            let answer = match answer {
-                Ok(result) => Value::from_iter([("type", "answer".into()), ("result", result)]),
-                Err(why) => json!({"type": "answer", "unknown": halt.insert(why).to_string()}),
-            };
-            job.send(answer).await.map_err(Halt::failed)?;
+            job.answer(answer.map_err(|why| halt.insert(why).to_string())).await.map_err(Halt::failed)?;
         }
     }
 }
@@ -74,7 +70,8 @@ struct Reads<'a> {
 }
 
 impl Reads<'_> {
-    async fn answer(&mut self, read: Message) -> Result<Value, Halt> {
+    /// Gives JSON.
+    async fn answer(&mut self, read: Message) -> Result<String, Halt> {
         let Self { cx, remote, .. } = *self;
         let store = |feed: usize| {
             remote
@@ -84,41 +81,40 @@ impl Reads<'_> {
         };
         match read {
             Message::Get { feed, key } => {
-                Ok(cx.get(store(feed)?, &key.into())?.map(|object| self.show(feed, object)).into())
+                Ok(cx.get(store(feed)?, &key.into())?.map_or("null".into(), |object| self.show(feed, object)))
             }
             Message::List { feed, index, value } => {
                 store(feed)?.index(&index).map_err(Halt::failed)?;
-                Ok(cx
-                    .list(store(feed)?, &index, value)?
-                    .into_iter()
-                    .map(|object| self.show(feed, object))
-                    .collect())
+                Ok(self.show_all(feed, cx.list(store(feed)?, &index, value)?))
             }
-            Message::All { feed } => {
-                Ok(cx.all(store(feed)?)?.into_iter().map(|object| self.show(feed, object)).collect())
-            }
-            Message::Served { feed } => Ok(cx.served(store(feed)?)?.into()),
+            Message::All { feed } => Ok(self.show_all(feed, cx.all(store(feed)?)?)),
+            Message::Served { feed } => Ok(cx.served(store(feed)?)?.is_some().to_string()),
             Message::Fresh { target } => {
                 let object = found(self.call(Intent::get(target.clone())).await?)?;
                 if let Some(read) = object.as_ref().map(decode::<IgnoredAny>).transpose()? {
                     self.versions.note(&target, (read.uid, read.resource_version));
                 }
-                Ok(object.into())
+                Ok(Value::from(object).to_string())
             }
             Message::MayAct { target } => {
                 let (uid, _) = self.versions.of(&target)?;
                 let answer = self.call(hold_question(target)).await?;
-                Ok(cx.current_unless_stopped(answer)?.is_some_and(|current| current.uid == uid).into())
+                Ok(cx.current_unless_stopped(answer)?.is_some_and(|current| current.uid == uid).to_string())
             }
             Message::Ask { intent } => Ok(match self.call(self.intent(intent)?.dry_run()).await? {
                 Ok(done) => json!({"object": done.object}),
                 Err(refusal) => json!({"refusal": {"code": refusal.code, "message": refusal.message}}),
-            }),
+            }
+            .to_string()),
             _ => Err(Halt::failed("the message is no read")),
         }
     }
 
-    fn show(&mut self, feed: usize, object: Arc<Cached>) -> Value {
+    fn show_all(&mut self, feed: usize, objects: Vec<Arc<Cached>>) -> String {
+        format!("[{}]", Vec::from_iter(objects.into_iter().map(|object| self.show(feed, object))).join(","))
+    }
+
+    fn show(&mut self, feed: usize, object: Arc<Cached>) -> String {
         self.versions.note(&object.target(), (object.uid.clone(), object.resource_version.clone()));
         if self.remote.managed == Some(feed) && object.key() == *self.cx.key() {
             self.subject.get_or_insert_with(|| object.clone());

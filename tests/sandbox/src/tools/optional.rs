@@ -106,12 +106,11 @@ pub fn python_worker(script: &Path) -> Result<Vec<OsString>, Error> {
     Ok(vec!["env".into(), package, interpreter()?.into(), script.into()])
 }
 
-/// Builds a program of `examples/go` into `folder`, and returns its path.
-pub fn go_example(name: &str, folder: &Path) -> Result<PathBuf, Error> {
+/// Builds the Go program at this path in the repository into `folder`, and returns its path.
+pub fn go_build(source: &str, folder: &Path) -> Result<PathBuf, Error> {
+    let name = source.rsplit('/').next().unwrap_or(source);
     let (program, mut go) = (folder.join(name), go()?);
-    go.args(["build", "-buildvcs=false", "-o"])
-        .arg(&program)
-        .current_dir(repository().join("examples/go").join(name));
+    go.args(["build", "-buildvcs=false", "-o"]).arg(&program).current_dir(repository().join(source));
     run(&format!("building {name}"), &mut go).map(|()| program)
 }
 
