@@ -22,8 +22,8 @@ class Feed:
         return Target(self.declared["api_version"], self.declared["kind"], namespace, name)
 
 
-class Paths(dict[str, bool]):
-    """The paths that a feed's objects have. As a dict, it says whether a path may be read."""
+class Paths(dict[str, list[str]]):
+    """The paths that a feed's objects have. As a dict, it splits a path, or raises if it may not be read."""
 
     def __init__(self, feed: Feed) -> None:
         declared = feed.declared
@@ -32,12 +32,15 @@ class Paths(dict[str, bool]):
             fields = ["metadata"] if declared["metadata_only"] else [""]
         if declared["role"] == "manage":
             fields = [*fields, "metadata.generation", "metadata.deletionTimestamp"]
+        self.kind = declared["kind"]
         self.kept = [*fields, *_IDENTITY, "metadata.resourceVersion"]
 
-    def __missing__(self, path: str) -> bool:
+    def __missing__(self, path: str) -> list[str]:
         if "[" in path:
             raise ValueError(f"a path has no subscripts, so get the list in {path!r} and take its item")
-        self[path] = "" in self.kept or any(below(path, kept) is not None for kept in self.kept)
+        if "" not in self.kept and all(below(path, kept) is None for kept in self.kept):
+            raise ValueError(f"{path!r} is not among the fields that the {self.kind} feed declares")
+        self[path] = path.split(".")
         return self[path]
 
 
@@ -79,9 +82,13 @@ class Object:
 
         The path must be a declared field or lie below one, since anything else would look absent.
         """
-        if self._paths is not None and not self._paths[path]:
-            raise ValueError(f"{path!r} is not among the fields that the {self.data['kind']} feed declares")
-        value = value_at(self.data, path)
+        names = path.split(".") if self._paths is None else self._paths[path]
+        value: Value = self.data
+        try:
+            for name in names:
+                value = value[name]
+        except (KeyError, TypeError):
+            value = value_at(self.data, path)
         return default if value is None else value
 
     def __getitem__(self, path: str) -> Value:

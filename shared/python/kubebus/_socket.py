@@ -1,4 +1,4 @@
-"""The socket to `kubebus run`. Each job gets a thread."""
+"""The socket to `kubebus run`. Each job has a thread to itself."""
 
 import contextlib
 import json
@@ -60,6 +60,8 @@ class Connection:
         self._handle = handle
         self._writing = threading.Lock()
         self._answers: dict[int, SimpleQueue[Json]] = {}
+        self._jobs: SimpleQueue[Json] = SimpleQueue()
+        self._idle_threads = threading.Semaphore(0)
 
     def serve(self, hello: Json) -> None:
         """Returns when the runtime closes the socket."""
@@ -74,7 +76,10 @@ class Connection:
             self._send(b'{"type":"pong"}\n')
         elif message["type"] != "answer":
             self._answers[message["id"]] = SimpleQueue()
-            threading.Thread(target=self._work, args=[message], daemon=True).start()
+            self._jobs.put(message)
+            # A ThreadPoolExecutor would keep the process alive for a job that hangs.
+            if not self._idle_threads.acquire(blocking=False):
+                threading.Thread(target=self._take_jobs, daemon=True).start()
         elif answers := self._answers.get(message["id"]):
             answers.put(message)
 
@@ -93,6 +98,11 @@ class Connection:
         if "unknown" in answer:
             raise Unknown(answer["unknown"])
         return answer["result"]
+
+    def _take_jobs(self) -> None:
+        while True:
+            self._work(self._jobs.get())
+            self._idle_threads.release()
 
     def _work(self, job: Json) -> None:
         number = job["id"]

@@ -3,7 +3,7 @@
 use std::{ffi::OsString, fs, path::Path, time::Duration};
 
 use futures::{StreamExt, stream};
-use kubebus_sandbox::{Api, Builder, PATIENCE, Sandbox, Service, eventually, tools};
+use kubebus_sandbox::{Api, Builder, PATIENCE, Sandbox, Service, eventually_within, tools};
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep, timeout};
 
@@ -18,6 +18,7 @@ const COUNT: &str = "/metadata/annotations/example.com~1running-pods";
 const CONTENDERS: [&str; 4] = ["Rust", "Python", "Go", "kopf"];
 /// The CPU seconds in a second below which a contender has finished loading.
 const IDLE: f64 = 0.03;
+const LONGEST_START: Duration = Duration::from_secs(900);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -123,12 +124,12 @@ async fn turn(sandbox: &Sandbox, contender: &Service, namespaces: usize) -> Samp
     };
     for (running, count) in [(true, "1"), (false, "0")] {
         set(0, running).await;
-        eventually("the contender to work", async || {
+        eventually_within("the contender to work", LONGEST_START, async || {
             api.field("v1", "Namespace", "n0", COUNT).await == count
         })
         .await;
     }
-    eventually("the contender to rest", async || {
+    eventually_within("the contender to rest", LONGEST_START, async || {
         let before = cpu(contender);
         sleep(Duration::from_secs(1)).await;
         cpu(contender) - before < IDLE

@@ -1,4 +1,7 @@
-"""The job of examples/pod-counter.py in kopf, with an index of the running pods and one shared connection."""
+"""The job of examples/pod-counter.py in kopf, with one shared connection.
+
+It keeps its own sets of pods, because a `kopf.index` takes many minutes to load 20,000.
+"""
 
 import asyncio
 import collections
@@ -15,6 +18,7 @@ import kopf
 ANNOTATION = "example.com/running-pods"
 KUBECONFIG = Path(os.environ["KUBECONFIG"]).read_text()
 written = {}
+running = collections.defaultdict(set)
 turns = collections.defaultdict(asyncio.Lock)
 
 
@@ -30,15 +34,14 @@ async def start(settings, memo, **_):
     memo.api = aiohttp.ClientSession(cluster["server"], connector=aiohttp.TCPConnector(ssl=context))
 
 
-@kopf.index("pods")
-async def running(namespace, name, status, **_):
-    return {namespace: name} if status.get("phase") == "Running" else {}
-
-
 @kopf.on.event("pods")
-async def count(namespace, running, memo, **_):
+async def count(type, namespace, name, status, memo, **_):
+    if type != "DELETED" and status.get("phase") == "Running":
+        running[namespace].add(name)
+    else:
+        running[namespace].discard(name)
     async with turns[namespace]:
-        number = str(len(running.get(namespace, ())))
+        number = str(len(running[namespace]))
         if written.get(namespace) != number:
             patch = {"metadata": {"annotations": {ANNOTATION: number}}}
             headers = {"Content-Type": "application/merge-patch+json"}
