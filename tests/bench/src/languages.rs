@@ -18,6 +18,7 @@ const COUNT: &str = "/metadata/annotations/example.com~1running-pods";
 const CONTENDERS: [&str; 4] = ["Rust", "Python", "Go", "kopf"];
 /// The CPU seconds in a second below which a contender has finished loading.
 const IDLE: f64 = 0.03;
+const CHANGED_NAMESPACES: usize = 200;
 const LONGEST_START: Duration = Duration::from_secs(900);
 
 #[derive(clap::Args)]
@@ -67,7 +68,7 @@ pub async fn run(sandbox: Builder, Args { pods, namespaces, runs }: Args) -> boo
                 .arg(&handlers),
         };
         let contender = contender.spawn();
-        let times = turn(&sandbox, &contender, namespaces).await;
+        let times = turn(&sandbox, &contender, namespaces.min(CHANGED_NAMESPACES)).await;
         let own = megabytes(&contender) + children_megabytes(&contender);
         let all = own + total(megabytes, &shared, (!shared.is_empty()).then_some(&sandbox));
         eprintln!("{}: {:.2} ms, {own:.0} MB", CONTENDERS[who], times.median());
@@ -114,8 +115,8 @@ fn children_megabytes(runtime: &Service) -> f64 {
         .sum()
 }
 
-/// Starts and stops one pod in each namespace, one change at a time. Gives the milliseconds from just before each
-/// change until the new count arrives on a watch.
+/// Starts and stops one pod in each of the first namespaces, one change at a time. Gives the milliseconds from just
+/// before each change until the new count arrives on a watch.
 async fn turn(sandbox: &Sandbox, contender: &Service, namespaces: usize) -> Samples {
     let api = sandbox.api();
     let set = async |number: usize, running: bool| {
