@@ -87,6 +87,17 @@ runs_pinned() {
   [[ $(field pinned pod/db-0 '.spec.nodeSelector.kubernetes\.io/hostname') == n1 ]] || fail "db-0 is not pinned"
 }
 
+# Each pod of the outside worker has two containers, and both are ready.
+has_only_sidecars() {
+  k get pods --selector app.kubernetes.io/component=my-pod-counter --output json |
+    jq -e '.items != [] and all(.items[]; [.status.containerStatuses[].ready] == [true, true])'
+}
+
+counts_again() {
+  kubectl annotate namespace plain --overwrite example.com/running-pods=stale
+  eventually prints 1 field "" namespace/plain '.metadata.annotations.example\.com/running-pods'
+}
+
 uninstall() {
   kubectl delete node simulated
   helm uninstall kubebus --namespace kubebus --wait

@@ -15,11 +15,14 @@ pub fn check(release: &Release, today: &Today) -> Verdict {
     let mut dirs = dirs.map_err(|error| error.to_string())?;
     dirs.extend(env::split_paths(&env::var_os("PATH").unwrap_or_default()));
 
+    let folder = tempfile::tempdir().expect("make a folder");
+    let go_worker =
+        tools::go_build("examples/go/pod-counter", folder.path()).map_err(|error| error.to_string())?;
     let scripts = repository().join("tests/real-node");
     let status = Command::new(scripts.join("node"))
         .arg("with")
         .args([scripts.join("scenario"), today.kubebus().into()])
-        .args([release.kubebus(), release.source("deploy"), release.rust_example()])
+        .args([release.kubebus(), release.source("deploy"), release.rust_example(), go_worker])
         .env("PATH", env::join_paths(dirs).expect("join PATH"))
         .status()
         .expect("run tests/real-node/node");
