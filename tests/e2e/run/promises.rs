@@ -118,7 +118,7 @@ pub async fn one_trace_spans_watcher_worker_and_writer(rig: &Rig) {
 }
 
 pub async fn every_read_is_answered(rig: &Rig) {
-    let go = [go(&rig.sb, "tests/e2e/run/curious").await, vec!["gopher".into()]].concat();
+    let go = [go(&rig.sb, "tests/e2e/run").await, vec!["gopher".into()]].concat();
     for (namespace, worker, output) in [
         (
             "curious",

@@ -129,7 +129,9 @@ async fn a_worker_that_may_not_get_goes_on_after_a_write_that_changed_nothing() 
         "contested" => map.apply(json!({"data": {"k": "ours"}})).into(),
         _ => Plan::from(map.delete()).again_in(Duration::from_millis(100)),
     });
-    for labels in [[("verb", "apply"), ("outcome", "conflict")], [("verb", "delete"), ("outcome", "ok")]] {
+    for labels in
+        [[("verb", "apply"), ("outcome", "field-conflict")], [("verb", "delete"), ("outcome", "ok")]]
+    {
         eventually("the write", async || writer.metrics().await.sum("kubebus_intents_total", &labels) > 0.0)
             .await;
     }

@@ -6,7 +6,7 @@ use std::process::Command;
 
 use kubebus_sandbox::tools;
 
-const MODULES: [&str; 4] = ["shared/go", "examples/go", "tests/e2e/run/curious", "tests/contenders/go"];
+const MODULES: [&str; 4] = ["shared/go", "examples/go", "tests/e2e/run", "tests/contenders/go"];
 
 fn main() -> Result<(), Box<dyn Error>> {
     let root = String::from_utf8(tools::go()?.args(["env", "GOROOT"]).output()?.stdout)?;
