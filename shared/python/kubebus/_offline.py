@@ -33,9 +33,8 @@ class Offline:
             case "ask":
                 raise RuntimeError("a dry run needs a server")
             case "fresh":
-                return next(
-                    (it.data for target, it in self._objects.items() if target == read["target"]), None
-                )
+                fresh = self._objects.get(read["target"])
+                return None if fresh is None else fresh.data
         feed = self._feeds[read["feed"]]
         declared = feed.declared
         found = [
@@ -53,7 +52,8 @@ class Offline:
             if read["index"] not in declared["indexes"]:
                 raise ValueError(f"the {declared['kind']} feed has no index {read['index']!r}")
             found = [it for it in found if read["value"] in values(read["index"], it)]
-        shown = [narrowed(it.data, Paths(feed).kept) for it in found]
+        kept = Paths(feed).kept
+        shown = [narrowed(it.data, kept) for it in found]
         return next(iter(shown), None) if read["type"] == "get" else shown
 
 
