@@ -74,6 +74,24 @@ workers:
   #   # Entries of a webhook configuration, with `path` in place of clientConfig. So is mutatingWebhooks.
   #   validatingWebhooks: []
 
+# Logs of a kind's changes, for any NATS client or a webhook. Each also takes the settings of `defaults`.
+subscriptions: {}
+  # rollouts:
+  #   feed: {group: apps, kind: Deployment, resource: deployments, namespace: shop, labels: {tier: web}}
+  #   fields: ["status.conditions[type=Progressing].reason"]
+  #   retain: 24h
+  #   # It reserves twice this of nats.storage.size.
+  #   maxMib: 256
+  #   # Makes the NATS user rollouts-reader, which may only read this log.
+  #   reader: true
+  #   webhook:
+  #     url: https://chat.example.com/events
+  #     # In place of `url`, for one that is a secret. Give `port` too, unless that is 443.
+  #     urlFrom: {name: chat, key: url}
+  #     # Keys of Secrets: a file of headers, and the authority that signed the receiver's certificate.
+  #     headersFrom: {name: chat, key: headers}
+  #     caFrom: {name: chat, key: ca.crt}
+
 # The pools whose candidates may connect.
 pools: {}
   # billing: {}
@@ -83,7 +101,7 @@ pools: {}
   #   # The kinds of `kubebus lead --apply`.
   #   applies: [{group: apps, kind: Deployment, resource: deployments, namespace: shop}]
 
-# Whether `feeds` and `rules` may name Secrets. They are then stored in NATS, unencrypted.
+# Whether feeds, rules and subscriptions may name Secrets. They are then stored in NATS, unencrypted.
 allowSecrets: false
 
 # A DaemonSet that publishes each node's static pod manifests. It mounts a host directory and runs as root,

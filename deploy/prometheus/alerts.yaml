@@ -155,6 +155,28 @@ groups:
         annotations:
           summary: "Another controller keeps reverting the writes of {{ $labels.worker }}."
 
+  - name: kubebus-subscriptions
+    rules:
+      - alert: KubebusSubscriptionStalled
+        expr: max by (namespace, subscription) (kubebus_subscription_stalled) == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.subscription }} is not logging changes as they happen."
+
+      - alert: KubebusSubscriptionGap
+        expr: sum by (namespace, subscription) (increase(kubebus_subscription_events_total{type="gap"}[15m])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "Consumers of {{ $labels.subscription }} may have missed events."
+
+      - alert: KubebusWebhookStuck
+        expr: max by (namespace, subscription) (max_over_time(kubebus_subscription_stuck[2m])) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "The webhook of {{ $labels.subscription }} does not accept the events of {{ $value }} objects."
+
   - name: kubebus-workers
     rules:
       - alert: KubebusStaticPodsDiffer

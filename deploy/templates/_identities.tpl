@@ -1,6 +1,6 @@
 {{/*
 Everyone who connects to the bus, as JSON by name. All permissions and Deployments are made from this.
-  role        watcher, writer, worker, candidate, publisher or operator
+  role        watcher, writer, worker, subscriber, reader, candidate, publisher or operator
   feeds       what it may read
   rules       its RBAC; if there are none, it has no ServiceAccount
   deployment  its settings, if the chart runs it
@@ -8,11 +8,12 @@ Everyone who connects to the bus, as JSON by name. All permissions and Deploymen
 */}}
 {{- define "kubebus.identities" -}}
 {{- $all := dict "operator" (dict "role" "operator") }}
+{{- $taken := list "watcher" "writer" "manifests" "operator" "check" "crds" "nats" }}
 {{- $builtIn := tpl (.Files.Get "grants.yaml") . | fromYaml }}
 {{- with $builtIn.Error }}{{ fail (print "grants.yaml with these values is not YAML: " .) }}{{ end }}
 
 {{- range $name, $given := .Values.workers }}
-  {{- if or (has $name (list "watcher" "writer" "manifests" "operator" "check" "crds" "nats")) (hasPrefix "pool-" $name) }}
+  {{- if or (has $name $taken) (hasPrefix "pool-" $name) }}
     {{- fail (printf "workers.%s: that name is taken; choose another" $name) }}
   {{- end }}
   {{- if and $given (dig "enabled" true $given) }}
@@ -49,6 +50,19 @@ Everyone who connects to the bus, as JSON by name. All permissions and Deploymen
       {{- $_ := set $worker "deployment" $deployment }}
     {{- end }}
     {{- $_ := set $all $name $worker }}
+  {{- end }}
+{{- end }}
+
+{{- range $name, $given := .Values.subscriptions }}
+  {{- if dig "enabled" true $given }}
+    {{- $own := dict $name (dict "role" "subscriber" "feeds" (list $given.feed) "deployment" (include "kubebus.subscriber" (list $ $name $given) | fromJson)) }}
+    {{- if $given.reader }}{{ $_ := set $own (print $name "-reader") (dict "role" "reader" "subscription" $name) }}{{ end }}
+    {{- range $identity, $_ := $own }}
+      {{- if or (hasKey $all $identity) (hasKey $builtIn $identity) (has $identity $taken) (hasPrefix "pool-" $identity) }}
+        {{- fail (printf "subscriptions.%s: the name %s is taken; choose another" $name $identity) }}
+      {{- end }}
+    {{- end }}
+    {{- $_ := merge $all $own }}
   {{- end }}
 {{- end }}
 

@@ -8,9 +8,9 @@
 {{- /* The streams that it may read. */}}
 {{- $streams := list }}
 
-{{- if or (has $role (list "worker" "publisher" "watcher" "writer")) (and (eq $role "candidate") $identity.rules) }}
+{{- if or (has $role (list "worker" "subscriber" "publisher" "watcher" "writer")) (and (eq $role "candidate") $identity.rules) }}
   {{- $publish = append $publish (print "$KV." $bucket $name ".>") }}
-  {{- if has $role (list "worker" "candidate") }}{{ $streams = append $streams (print "KV_" $bucket $name) }}{{ end }}
+  {{- if has $role (list "worker" "subscriber" "candidate") }}{{ $streams = append $streams (print "KV_" $bucket $name) }}{{ end }}
   {{- if not (has $role (list "watcher" "writer")) }}{{ $publish = append $publish (print $bus "enrol." $name) }}{{ end }}
 {{- end }}
 {{- if and (has $role (list "worker" "candidate")) $identity.rules }}
@@ -27,6 +27,18 @@
   {{- $streams = append $streams (print "KV_" $bucket "manifests") }}
   {{- $subscribe = append $subscribe (print $bus "survey.*.hash-checker") }}
   {{- $publish = append $publish (print $bus "inbox.check.>") }}
+{{- else if eq $role "subscriber" }}
+  {{- $log := print $bucket "events_" $name }}
+  {{- $streams = concat $streams (list $log (print $bucket "checkpoint_" $name) (print $bucket "history_" (include "kubebus.feedId" (first $identity.feeds)))) }}
+  {{- $publish = append $publish (print "$JS.API.CONSUMER.LIST." $log) }}
+  {{- range list "events.%s.>" "checkpoint.%s.>" "ask.%s.watcher.kind" "ask.%s.writer.subscribe" }}
+    {{- $publish = append $publish (print $bus (printf . $name)) }}
+  {{- end }}
+{{- else if eq $role "reader" }}
+  {{- $log := print $bucket "events_" $identity.subscription }}
+  {{- range list "API.STREAM.INFO.%s" "API.CONSUMER.CREATE.%s" "API.CONSUMER.CREATE.%s.>" "API.CONSUMER.DURABLE.CREATE.%s.*" "API.CONSUMER.INFO.%s.*" "API.CONSUMER.DELETE.%s.*" "API.CONSUMER.MSG.NEXT.%s.*" "ACK.%s.>" "ACK.*.*.%s.>" "FC.%s.>" "FC.*.*.%s.>" }}
+    {{- $publish = append $publish (print "$JS." (printf . $log)) }}
+  {{- end }}
 {{- else if eq $role "candidate" }}
   {{- $streams = append $streams (print "KV_" $bucket "leader-pool") }}
   {{- $publish = append $publish (print "$KV." $bucket "leader-pool.pools.member." $identity.pool ".*") }}
@@ -45,10 +57,13 @@
   {{- $publish = concat $publish (list "$JS.API.STREAM.LIST" "$JS.API.STREAM.CREATE.*" (print "$KV.kubebus_" $cluster ".>") (print $bus "inbox.>")) }}
   {{- if eq $role "watcher" }}
     {{- $subscribe = append $subscribe (print $bus "want.*.*") }}
-    {{- $publish = concat $publish (list (print $bus "obj.>") "$JS.API.STREAM.DELETE.*") }}
+    {{- $publish = concat $publish (list (print $bus "obj.>") (print $bus "history.>") "$JS.API.STREAM.DELETE.*") }}
   {{- else }}
     {{- range list "write.*" "enrol.*" "hold.operator" "notes.writer" }}{{ $subscribe = append $subscribe (print $bus .) }}{{ end }}
     {{- $publish = concat $publish (list (print $bus "audit.>") (print $bus "notes.writer")) }}
+    {{- range $subscription, $_ := (first $).subscriptions }}
+      {{- range list "events_" "checkpoint_" }}{{ $publish = append $publish (print "$JS.API.STREAM.UPDATE." $bucket . $subscription) }}{{ end }}
+    {{- end }}
   {{- end }}
 {{- end }}
 

@@ -15,7 +15,11 @@ spec:
   replicas: {{ .replicas }}
   {{- end }}
   strategy:
+    {{- if .recreate }}
+    type: Recreate
+    {{- else }}
     rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
+    {{- end }}
   selector: {matchLabels: {{ include "kubebus.selector" $name }}}
   template:
     metadata: {{ include "kubebus.podMetadata" (list $ $name .) }}

@@ -24,6 +24,7 @@ mod pps;
 mod run;
 mod sandbox;
 mod stalls;
+mod subscriptions;
 
 use std::process::ExitCode;
 
@@ -34,6 +35,7 @@ fn main() -> ExitCode {
     // The longest groups come first, so that no core is idle at the end.
     faults::register(&mut suite);
     stalls::register(&mut suite);
+    subscriptions::register(&mut suite);
     pod_simulator::register(&mut suite);
     guards::register(&mut suite);
     observe::register(&mut suite);

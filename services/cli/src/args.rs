@@ -50,6 +50,10 @@ pub enum Command {
     PodSimulator(Service<NodeSelection>),
     /// Run a worker that is written in Python, Go or another language
     Run(Box<kubebus_runtime::Run>),
+    /// Keep a log of a kind's changes for any NATS client, and post them to a webhook
+    Subscribe(Box<Service<kubebus_subscriber::Options>>),
+    /// Delete a subscription's log, with its consumers
+    Unsubscribe(crate::unsubscribe::Options),
     /// Stop a worker's writes until it is resumed
     Pause(crate::hold::Pause),
     /// Let a worker write again after a pause, or after the breaker held it

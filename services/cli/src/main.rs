@@ -9,6 +9,7 @@ mod local_nats;
 mod manifests;
 mod probe;
 mod services;
+mod unsubscribe;
 mod up;
 
 use std::process::ExitCode;
@@ -45,6 +46,10 @@ async fn run(command: Command) -> Result<ExitCode, Error> {
         Command::Up(options) => up::run(*options).await,
         Command::Inspect(command) => inspect::run(command, Cli::command).await,
         Command::Run(options) => options.run().await.map(|()| ExitCode::SUCCESS),
+        Command::Subscribe(service) => {
+            service.serve("subscriber", |host, own, ()| kubebus_subscriber::run(host, own)).await
+        }
+        Command::Unsubscribe(options) => unsubscribe::run(options).await,
         Command::Crds(options) => crds::run(options).await,
         Command::Pause(options) => hold::pause(options).await,
         Command::Resume(options) => hold::resume(options).await,

@@ -10,18 +10,22 @@ mod object;
 mod relay;
 mod room;
 mod source;
+mod unsubscribe;
 mod wants;
 
 use std::{collections::BTreeMap, time::Duration};
 
 use futures::StreamExt;
-use kubebus_bus::{Bus, Claims, Host, Member, Owned, Role, Task, duration_within};
+use kubebus_bus::{Bus, Claims, Host, Member, Owned, Role, Task, duration_within, feed};
 pub use kubebus_kube::Error;
 use kubebus_kube::{Api, Identity};
-use kubebus_protocol::{ClaimRef, Done, Profile, Spread};
+use kubebus_protocol::{ClaimRef, Done, Feed, Profile, Spread, subscription::UNSUBSCRIBE};
 use tokio::time::{Instant, MissedTickBehavior};
 
-use crate::{room::Room, wants::Wants};
+use crate::{
+    room::Room,
+    wants::{Stream, Wants},
+};
 
 /// The watcher's own flags.
 #[derive(Clone, Debug, clap::Args)]
@@ -58,7 +62,9 @@ pub async fn run_with(
     let member = Member::join(&bus, host.member, env!("CARGO_PKG_VERSION"), true, &host.health);
     let for_kinds = api.clone();
     let for_doctor = api.clone();
+    let for_logs = bus.clone();
     let _answering = [
+        bus.answer(UNSUBSCRIBE, move |name| unsubscribe::delete(for_logs.clone(), name)),
         bus.answer("kind", move |lookup| kinds::look_up(for_kinds.clone(), lookup)),
         bus.answer("checkup", move |checkup| doctor::run(for_doctor.clone(), profiles, checkup)),
     ];
@@ -136,10 +142,17 @@ impl Watcher {
     }
 }
 
-async fn sweep(bus: Bus, retired: impl Fn(&kubebus_protocol::feed::Feed) -> bool) {
-    for feed in kubebus_bus::feed::feeds(&bus).await.into_iter().flatten().filter(retired) {
-        if bus.delete_stream(&bus.subjects().feed_stream(&feed.id())).await.is_ok() {
+async fn sweep(bus: Bus, retired: impl Fn(&Feed, Stream) -> bool) {
+    for feed in feed::feeds(&bus).await.into_iter().flatten() {
+        if retired(&feed, Stream::Feed)
+            && bus.delete_stream(&bus.subjects().feed_stream(&feed.id())).await.is_ok()
+        {
             tracing::info!("retired the feed {feed}");
+        }
+    }
+    for feed in feed::history::feeds(&bus).await.into_iter().flatten() {
+        if retired(&feed, Stream::History) {
+            _ = bus.delete_stream(&bus.subjects().history_stream(&feed.id())).await;
         }
     }
 }

@@ -2,7 +2,10 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
     time::Duration,
 };
 
@@ -17,7 +20,17 @@ pub(crate) struct Wanted {
     pub feed: Feed,
     /// Notified when a consumer has subscribed and waits for a mark.
     pub mark: Arc<Notify>,
+    /// Whether its history is wanted too.
+    pub history: Arc<AtomicBool>,
     heard: Instant,
+    history_heard: Instant,
+}
+
+/// One of the two streams that a feed can have.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Stream {
+    Feed,
+    History,
 }
 
 pub(crate) struct Wants {
@@ -44,9 +57,18 @@ impl Wants {
         if new && self.feeds.len() >= MAX_FEEDS {
             return Err(refusal!(Busy, "the watcher has its limit of {MAX_FEEDS} feeds"));
         }
-        let wanted =
-            self.feeds.entry(id.into()).or_insert_with(|| Wanted { feed, mark: Arc::default(), heard: now });
+        let wanted = self.feeds.entry(id.into()).or_insert_with(|| Wanted {
+            feed,
+            mark: Arc::default(),
+            history: Arc::default(),
+            heard: now,
+            history_heard: now,
+        });
         wanted.heard = now;
+        if want.history {
+            wanted.history.store(true, Ordering::Relaxed);
+            wanted.history_heard = now;
+        }
         if want.mark {
             wanted.mark.notify_one();
         }
@@ -61,15 +83,25 @@ impl Wants {
         self.feeds.keys().cloned().collect()
     }
 
-    /// Forgets the feeds that nobody wants, and gives the test for streams to delete. Silence counts only
-    /// once this replica has been `listening` without a break for long enough.
-    pub fn retire(&mut self, now: Instant, listening: Duration) -> impl Fn(&Feed) -> bool + use<> {
+    /// Forgets the feeds and histories that nobody wants, and gives the test for streams to delete. Silence
+    /// counts only once this replica has been `listening` without a break for long enough.
+    pub fn retire(&mut self, now: Instant, listening: Duration) -> impl Fn(&Feed, Stream) -> bool + use<> {
         let certain = listening > self.retire_after;
         self.feeds.retain(|_, wanted| !certain || now - wanted.heard <= self.retire_after);
-        let ids = self.ids();
+        let mut kept = BTreeSet::new();
+        for wanted in self.feeds.values() {
+            kept.insert((wanted.feed.id(), Stream::Feed));
+            if certain && now - wanted.history_heard > self.retire_after {
+                wanted.history.store(false, Ordering::Relaxed);
+            }
+            if wanted.history.load(Ordering::Relaxed) {
+                kept.insert((wanted.feed.id(), Stream::History));
+            }
+        }
         let allowed = self.allowed.clone();
-        move |feed| {
-            allowed.check(&feed.group, &feed.kind).is_err() || (certain && !ids.contains(feed.id().as_str()))
+        move |feed, stream| {
+            allowed.check(&feed.group, &feed.kind).is_err()
+                || (certain && !kept.contains(&(feed.id(), stream)))
         }
     }
 }
@@ -104,10 +136,28 @@ mod tests {
         let mut retired = |listening| {
             let retired = wants.retire(start + 2 * MINUTE, listening);
             Vec::from_iter(
-                ["Pod", "Node", "Service", "Secret"].into_iter().filter(|kind| retired(&want(kind).feed)),
+                ["Pod", "Node", "Service", "Secret"]
+                    .into_iter()
+                    .filter(|kind| retired(&want(kind).feed, Stream::Feed)),
             )
         };
         assert_eq!(retired(MINUTE / 2), ["Secret"]);
         assert_eq!(retired(2 * MINUTE), ["Pod", "Service", "Secret"]);
+    }
+
+    #[test]
+    fn a_history_is_retired_although_its_feed_is_still_wanted() {
+        let mut wants = Wants::new("*".parse().unwrap(), MINUTE);
+        let start = Instant::now();
+        let pods = want("Pod").feed;
+        wants.hear("Pod", Want::with_history(pods.clone()), start).unwrap();
+        for (now, is_retired) in [(start + MINUTE, false), (start + 2 * MINUTE, true)] {
+            wants.hear("Pod", want("Pod"), now).unwrap();
+            let retired = wants.retire(now, 2 * MINUTE);
+            assert_eq!(
+                [Stream::Feed, Stream::History].map(|stream| retired(&pods, stream)),
+                [false, is_retired]
+            );
+        }
     }
 }

@@ -10,6 +10,7 @@ mod classify;
 mod doctor;
 mod fence;
 mod guard;
+mod logs;
 mod options;
 mod pipeline;
 mod queue;
@@ -21,7 +22,7 @@ use std::{sync::Arc, time::Duration};
 use kubebus_bus::{Claims, Host, Member, Role};
 pub use kubebus_kube::Error;
 use kubebus_kube::{Api, Identity};
-use kubebus_protocol::{Intent, Profile, Spread, grant::GRANTS};
+use kubebus_protocol::{Intent, Profile, Spread, grant::GRANTS, subscription::SUBSCRIBE};
 pub use options::Options;
 
 use crate::{
@@ -65,6 +66,9 @@ pub async fn run_with(
     let for_doctor = (api.clone(), policy.clone());
     let for_grants = for_doctor.clone();
     let _checking_grants = bus.answer(GRANTS, move |grants| doctor::declared(for_grants.clone(), grants));
+    let for_logs = (bus.clone(), policy.clone());
+    let _making_logs =
+        bus.answer_by_asker(SUBSCRIBE, move |name, asked| logs::provide(for_logs.clone(), name, asked));
     let _answering = bus.answer("checkup", move |checkup| doctor::run(for_doctor.clone(), checkup));
     let (recorder, auditing) = Recorder::start(bus.clone(), options.audit_age);
     let (guards, alarms) = Guards::new(bus.clone(), options.guards.clone().with_defaults(profiles));

@@ -170,8 +170,20 @@ impl Bus {
 
     /// How much a stream holds.
     pub async fn stream_state(&self, name: &str) -> Result<StreamState, Error> {
-        let stream::Info { state, .. } = self.api(&format!("STREAM.INFO.{name}"), "").await?;
+        let state = self.stream_info(name).await?.state;
         Ok(StreamState { messages: state.messages, last_seq: state.last_sequence, bytes: state.bytes })
+    }
+
+    /// A stream's configuration, size and copies.
+    pub async fn stream_info(&self, name: &str) -> Result<stream::Info, Error> {
+        self.api(&format!("STREAM.INFO.{name}"), "").await
+    }
+
+    /// Changes the configuration of a stream that exists.
+    pub async fn update_stream(&self, config: &stream::Config) -> Result<(), Error> {
+        self.api::<IgnoredAny>(&format!("STREAM.UPDATE.{}", config.name), json!(config).to_string())
+            .await
+            .map(drop)
     }
 
     /// The streams with a subject that matches `subjects`.
@@ -216,12 +228,25 @@ impl Bus {
 
     /// The last message on a subject, with its headers and its time. It may be stale, so it proves nothing.
     pub async fn last_on(&self, stream: &str, subject: &str) -> Result<Option<StreamMessage>, Error> {
+        self.message(stream, json!({"last_by_subj": subject})).await
+    }
+
+    /// The first message from `sequence` on whose subject matches `filter`.
+    pub async fn first_from(
+        &self,
+        stream: &str,
+        sequence: u64,
+        filter: &str,
+    ) -> Result<Option<StreamMessage>, Error> {
+        self.message(stream, json!({"seq": sequence, "next_by_subj": filter})).await
+    }
+
+    async fn message(&self, stream: &str, request: Value) -> Result<Option<StreamMessage>, Error> {
         #[derive(Deserialize)]
         struct Found {
             message: RawMessage,
         }
-        let request = json!({"last_by_subj": subject}).to_string();
-        match self.api(&format!("STREAM.MSG.GET.{stream}"), request).await {
+        match self.api(&format!("STREAM.MSG.GET.{stream}"), request.to_string()).await {
             Ok(Found { message }) => message.try_into().map(Some).map_err(Error::Nats),
             Err(Error::JetStream { code, .. }) if code == ErrorCode::NO_MESSAGE_FOUND.0 => Ok(None),
             Err(error) => Err(error),

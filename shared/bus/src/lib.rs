@@ -5,9 +5,10 @@
 //!      └─ Bucket (compare-and-set) ── Mirror (follows a bucket) ── Roster ── Member ── Claims
 //! ```
 //!
-//! Nothing here resumes after a break. A stream can be wiped or rolled back with no sign that a client
-//! could see, so every reader starts again from the beginning.
+//! Nothing here resumes blindly after a break. A stream can be wiped or rolled back with no sign that a client
+//! could see, so a reader of state starts again from the beginning, and a reader of history checks its place.
 
+mod appender;
 mod backoff;
 mod bucket;
 mod claims;
@@ -27,12 +28,14 @@ mod questions;
 mod recent;
 mod replay;
 mod roster;
+mod scroll;
 
 use std::{
     hash::{BuildHasher, Hash, RandomState},
     sync::LazyLock,
 };
 
+pub use appender::{Appender, Outgoing};
 pub use backoff::{Backoff, delay_after};
 pub use bucket::{Bucket, Entry};
 pub use claims::{Claim, Claims, Owned};
@@ -46,8 +49,9 @@ pub use member::{Member, Standing};
 pub use mirror::{Mirror, Record, Update};
 pub use options::{MemberOptions, Options, duration_within};
 pub use recent::Recent;
-pub use replay::{Delivery, Replay};
+pub use replay::{Delivery, Replay, Start};
 pub use roster::{Roster, Seen, Verdict, View};
+pub use scroll::Scroll;
 #[doc(hidden)]
 pub use {claims::Owned as Held, replay::Replay as Tail};
 

@@ -1,9 +1,9 @@
-//! An operator's questions to one replica of the watcher or the writer.
+//! Questions to one replica of the watcher or the writer.
 
 use std::time::Duration;
 
 use futures::{StreamExt, stream};
-use kubebus_protocol::{Code, Refusal, refusal};
+use kubebus_protocol::{Code, Name, Refusal, refusal};
 use serde::{Serialize, de::DeserializeOwned};
 use tokio_util::task::AbortOnDropHandle;
 
@@ -39,15 +39,29 @@ impl Bus {
         A: Serialize + Send,
         F: Future<Output = Result<A, Refusal>> + Send,
     {
+        self.answer_by_asker(question, move |_, asked| answer(asked))
+    }
+
+    /// As [`Self::answer`], with the name of who asks.
+    pub fn answer_by_asker<Q, A, F>(
+        &self,
+        question: &str,
+        answer: impl Fn(Name, Q) -> F + Send + Sync + 'static,
+    ) -> AbortOnDropHandle<()>
+    where
+        Q: DeserializeOwned + Send,
+        A: Serialize + Send,
+        F: Future<Output = Result<A, Refusal>> + Send,
+    {
         let bus = self.clone();
         let subject = bus.subjects().ask("*", self.identity().as_str(), question);
         let answering = async move {
             let Ok(share) = bus.share(subject).await else { return };
             let questions = stream::unfold(share, async |mut share| Some((share.next().await?, share)));
             let serve = async |message| {
-                let Some((_, reply)) = bus.sender_of(&message) else { return };
+                let Some((asker, reply)) = bus.sender_of(&message) else { return };
                 let late = |_| Err(Refusal::new(Code::Timeout, "the API server did not answer in time"));
-                let answering = async { answer(Self::read(&message)?).await };
+                let answering = async { answer(asker, Self::read(&message)?).await };
                 bus.reply(reply, tokio::time::timeout(ANSWER_TIME, answering).await.unwrap_or_else(late))
                     .await;
             };

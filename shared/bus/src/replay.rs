@@ -1,4 +1,4 @@
-//! Reading a stream in order, from its first message on.
+//! Reading a stream in order.
 //!
 //! The client's own ordered consumers resume by sequence after a break, which silently skips messages
 //! if the stream was wiped or rolled back. A [`Replay`] fails instead.
@@ -11,7 +11,7 @@ use async_nats::{
 };
 use bytes::Bytes;
 use futures::StreamExt;
-
+use jiff::Timestamp;
 use serde_json::json;
 use tokio::sync::watch;
 
@@ -34,6 +34,19 @@ pub struct Delivery {
     pub payload: Bytes,
     /// Its sequence in the stream.
     pub sequence: u64,
+    /// When the server stored it.
+    pub time: Timestamp,
+}
+
+/// Where to begin reading a stream.
+#[derive(Clone, Copy, Debug)]
+pub enum Start {
+    /// With its first message.
+    First,
+    /// With the first message that has a greater sequence.
+    After(u64),
+    /// With the first message that is not older.
+    At(Timestamp),
 }
 
 impl Delivery {
@@ -58,15 +71,31 @@ pub struct Replay {
 impl Replay {
     /// Starts reading the subjects that match `filters`, or all of them if there are none.
     pub async fn open(bus: &Bus, stream: &str, filters: &[String]) -> Result<Self, Error> {
-        Self::with(bus, stream, filters, false).await
+        Self::with(bus, stream, filters, Start::First, false).await
+    }
+
+    /// As [`Self::open`], from `start` on.
+    pub async fn open_at(bus: &Bus, stream: &str, filters: &[String], start: Start) -> Result<Self, Error> {
+        Self::with(bus, stream, filters, start, false).await
     }
 
     /// Starts reading every message's headers, without its body.
     pub async fn headers(bus: &Bus, stream: &str) -> Result<Self, Error> {
-        Self::with(bus, stream, &[], true).await
+        Self::headers_at(bus, stream, Start::First).await
     }
 
-    async fn with(bus: &Bus, stream: &str, filters: &[String], headers_only: bool) -> Result<Self, Error> {
+    /// As [`Self::headers`], from `start` on.
+    pub async fn headers_at(bus: &Bus, stream: &str, start: Start) -> Result<Self, Error> {
+        Self::with(bus, stream, &[], start, true).await
+    }
+
+    async fn with(
+        bus: &Bus,
+        stream: &str,
+        filters: &[String],
+        start: Start,
+        headers_only: bool,
+    ) -> Result<Self, Error> {
         let breaks = bus.breaks();
         let name = random_id();
         let inbox = bus.client().new_inbox();
@@ -85,6 +114,18 @@ impl Replay {
             num_replicas: 1,
             ..Default::default()
         };
+        let mut config = json!(config);
+        match start {
+            Start::First => {}
+            Start::After(sequence) => {
+                config["deliver_policy"] = "by_start_sequence".into();
+                config["opt_start_seq"] = sequence.saturating_add(1).into();
+            }
+            Start::At(time) => {
+                config["deliver_policy"] = "by_start_time".into();
+                config["opt_start_time"] = json!(time);
+            }
+        }
         let messages = bus.client().subscribe(inbox).await.map_err(Error::nats)?;
         let request = json!({"stream_name": stream, "config": config}).to_string();
         let created: consumer::Info = bus.api(&format!("CONSUMER.CREATE.{stream}.{name}"), request).await?;
@@ -144,7 +185,8 @@ impl Replay {
     }
 
     fn accept(&mut self, message: Message) -> Result<Delivery, Error> {
-        let Some((sequence, delivered, pending)) = message.reply.as_deref().and_then(position) else {
+        let Some([sequence, delivered, nanoseconds, pending]) = message.reply.as_deref().and_then(position)
+        else {
             return Err(Error::Broken("a message did not come from the stream"));
         };
         if delivered != self.delivered + 1 {
@@ -158,17 +200,18 @@ impl Replay {
             headers: message.headers,
             payload: message.payload,
             sequence,
+            time: Timestamp::from_nanosecond(nanoseconds.into()).unwrap_or_default(),
         })
     }
 }
 
-/// The stream sequence, consumer sequence and pending count in a delivery's reply subject.
-fn position(reply: &str) -> Option<(u64, u64, u64)> {
+/// The stream sequence, consumer sequence, time and pending count in a delivery's reply subject.
+fn position(reply: &str) -> Option<[u64; 4]> {
     let tokens: Vec<_> = reply.strip_prefix("$JS.ACK.")?.split('.').collect();
     // The longer form begins with a domain and an account.
     let skip = if tokens.len() >= 9 { 2 } else { 0 };
     let number = |index: usize| tokens.get(skip + index)?.parse().ok();
-    Some((number(3)?, number(4)?, number(6)?))
+    Some([number(3)?, number(4)?, number(5)?, number(6)?])
 }
 
 #[cfg(test)]
@@ -177,8 +220,8 @@ mod tests {
 
     #[test]
     fn both_forms_of_the_reply_subject_are_read() {
-        assert_eq!(position("$JS.ACK.s.c.1.20.3.1700000000.7"), Some((20, 3, 7)));
-        assert_eq!(position("$JS.ACK._.acc.s.c.1.20.3.1700000000.7.x"), Some((20, 3, 7)));
+        assert_eq!(position("$JS.ACK.s.c.1.20.3.1700000000.7"), Some([20, 3, 1700000000, 7]));
+        assert_eq!(position("$JS.ACK._.acc.s.c.1.20.3.1700000000.7.x"), Some([20, 3, 1700000000, 7]));
         assert_eq!(position("inbox.1"), None);
     }
 }

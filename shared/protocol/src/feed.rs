@@ -171,12 +171,20 @@ pub struct Want {
     /// Asks for a mark at once, because the consumer has just subscribed.
     #[serde(default)]
     pub mark: bool,
+    /// Asks the watcher to keep the feed's history too: its recent changes, none of them merged.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub history: bool,
 }
 
 impl Want {
     /// Interest in `feed`.
     pub fn new(feed: Feed, mark: bool) -> Self {
-        Self { feed, mark }
+        Self { feed, mark, history: false }
+    }
+
+    /// Interest in `feed` and in its history.
+    pub fn with_history(feed: Feed) -> Self {
+        Self { feed, mark: false, history: true }
     }
 }
 

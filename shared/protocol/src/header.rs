@@ -12,5 +12,7 @@ pub const RESOURCE_VERSION: &str = "Kubebus-Resource-Version";
 pub const API_VERSION: &str = "Kubebus-Api-Version";
 /// The object's escaped name, present only where the subject holds a hash of it.
 pub const NAME: &str = "Kubebus-Name";
+/// In a feed's history: the listing, the message's sequence in the feed, and the sequence of the change before it.
+pub const LINK: &str = "Kubebus-Link";
 /// W3C trace context.
 pub const TRACEPARENT: &str = "traceparent";

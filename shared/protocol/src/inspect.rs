@@ -100,7 +100,7 @@ pub enum Level {
 pub struct Finding {
     /// How much it matters.
     pub level: Level,
-    /// What was checked: `nats`, `services`, `feeds`, `rbac`, `crds` or `webhooks`.
+    /// What was checked: `nats`, `services`, `feeds`, `events`, `rbac`, `crds` or `webhooks`.
     pub area: String,
     /// What was found.
     pub message: String,

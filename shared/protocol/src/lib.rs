@@ -7,6 +7,7 @@ pub mod audit;
 pub mod codec;
 pub mod diff;
 pub mod feed;
+pub mod fields;
 #[cfg(test)]
 mod golden;
 pub mod grant;
@@ -25,6 +26,7 @@ pub mod secret;
 pub mod selector;
 pub mod shard;
 pub mod subjects;
+pub mod subscription;
 mod target;
 pub mod weight;
 

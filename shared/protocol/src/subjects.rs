@@ -53,6 +53,36 @@ impl Subjects {
         format!("kubebus_{}_feed_", self.cluster)
     }
 
+    /// The name of the stream of a feed's history.
+    pub fn history_stream(&self, feed: &FeedId) -> String {
+        format!("kubebus_{}_history_{feed}", self.cluster)
+    }
+
+    /// What the subjects of a feed's history begin with, the last dot included. They end as the feed's do.
+    pub fn history_prefix(&self, feed: &FeedId) -> String {
+        self.scoped(format_args!("history.{feed}."))
+    }
+
+    /// The name of the stream that is a subscription's log.
+    pub fn log_stream(&self, subscription: &Name) -> String {
+        format!("kubebus_{}_events_{subscription}", self.cluster)
+    }
+
+    /// What the subjects of a subscription's events begin with, the last dot included.
+    pub fn log_prefix(&self, subscription: &Name) -> String {
+        self.scoped(format_args!("events.{subscription}."))
+    }
+
+    /// The name of the stream in which a subscription remembers what it has logged.
+    pub fn checkpoint_stream(&self, subscription: &Name) -> String {
+        format!("kubebus_{}_checkpoint_{subscription}", self.cluster)
+    }
+
+    /// What the subjects of that stream begin with, the last dot included.
+    pub fn checkpoint_prefix(&self, subscription: &Name) -> String {
+        self.scoped(format_args!("checkpoint.{subscription}."))
+    }
+
     /// Where `worker` registers its interest in a feed.
     pub fn want(&self, worker: &Name, feed: &FeedId) -> String {
         self.scoped(format_args!("want.{worker}.{feed}"))

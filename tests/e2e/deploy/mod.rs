@@ -11,6 +11,7 @@ pub mod release;
 mod reloading;
 mod rendering;
 mod shared_nats;
+mod subscriptions;
 
 use self::installation::Installation;
 use crate::harness::{Group, Suite};
@@ -30,6 +31,7 @@ pub fn register(suite: &mut Suite) {
             .shared(confinement::a_worker_reads_only_its_own_feeds)
             .shared(confinement::hash_checker_writes_only_mirror_pods)
             .shared(confinement::pps_reconciler_changes_only_its_label_of_a_namespace)
+            .shared(subscriptions::a_reader_gets_its_own_log_and_nothing_else)
             .exclusive(outage::without_pps_reconciler_only_a_namespace_with_a_state_waits)
             .exclusive(confinement::no_secret_reaches_the_store_the_logs_or_the_spans),
     );
@@ -39,4 +41,5 @@ pub fn register(suite: &mut Suite) {
     shared_nats::register(suite);
     reloading::register(suite);
     rendering::register(suite);
+    suite.test(subscriptions::a_webhook_gets_its_secrets_and_its_way_out);
 }

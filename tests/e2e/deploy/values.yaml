@@ -12,3 +12,9 @@ pools:
     lease: {namespace: shop, name: billing-lock}
   applier:
     applies: [{kind: ConfigMap, resource: configmaps, namespace: shop}]
+subscriptions:
+  notices:
+    feed: {kind: ConfigMap, resource: configmaps, namespace: shop, labels: {notice: "yes", app: shop}}
+    fields: [data]
+    maxMib: 8
+    reader: true

@@ -53,6 +53,8 @@ impl Pipeline {
             ("leader-pool", sb.kubebus(["leader-pool"])),
             ("lease-renewer", sb.kubebus(["lease-renewer", "--node-lease-duration-seconds=4"])),
             ("pod-simulator", sb.kubebus(["pod-simulator"])),
+            // Nothing listens on that port yet, and then only with TLS, so every post fails.
+            ("subscriber", sb.kubebus(["subscribe", "my-log", "ns", &format!("--webhook=http://{webhook}")])),
             (
                 "pps-reconciler",
                 sb.kubebus(["pps-reconciler", &format!("--webhook-addr={webhook}")])

@@ -20,6 +20,8 @@ pub(crate) const WORKERS: &str = "system:serviceaccounts:kubebus";
 pub(crate) const POOL: &str = "faults";
 /// The worker in Python. A schedule does not name it: it suffers whatever cluster-aggregator does.
 pub(crate) const ECHO: &str = "echo";
+/// The subscription. A schedule does not name it either: it suffers whatever hash-checker does.
+pub(crate) const POD_LOG: &str = "pod-log";
 const WEBHOOKS: &str = include_str!("../../../services/pps-reconciler/webhooks.yaml");
 
 /// NATS's configuration: the chart's pings, and an account with a limit on what it stores.
@@ -95,9 +97,15 @@ pub(crate) struct Rig {
 }
 
 impl Rig {
-    pub async fn start(sandbox: Sandbox, files: &Files, writer_flags: &[&str], with_echo: bool) -> Self {
+    pub async fn start(
+        sandbox: Sandbox,
+        files: &Files,
+        writer_flags: &[&str],
+        with_later_services: bool,
+    ) -> Self {
         let mut replicas = Vec::new();
-        let services = SERVICES.into_iter().chain(with_echo.then_some(ECHO));
+        let services =
+            SERVICES.into_iter().chain([ECHO, POD_LOG].into_iter().filter(|_| with_later_services));
         for (service, number) in services.flat_map(|service| [(service, 0), (service, 1)]) {
             let flags = if service == "writer" { writer_flags } else { &[] };
             replicas.push(replica(&sandbox, files, service, number, flags).await);
@@ -118,10 +126,12 @@ impl Rig {
 
     pub fn of(&self, who: Who) -> impl Iterator<Item = &Replica> {
         self.replicas.iter().filter(move |replica| {
-            who.covers(
-                if replica.service == ECHO { "cluster-aggregator" } else { replica.service },
-                replica.number,
-            )
+            let named = match replica.service {
+                ECHO => "cluster-aggregator",
+                POD_LOG => "hash-checker",
+                service => service,
+            };
+            who.covers(named, replica.number)
         })
     }
 
@@ -195,6 +205,9 @@ fn command(sandbox: &Sandbox, files: &Files, service: &str, number: usize, webho
     let launch = if service == ECHO {
         let script = Path::new(env!("CARGO_MANIFEST_DIR")).join("src/echo.py");
         sandbox.worker(ECHO, &tools::python_worker(&script).expect("find Python"))
+    } else if service == POD_LOG {
+        let fields = "--field=spec.nodeName,spec.containers.image,status.phase";
+        sandbox.kubebus(["subscribe", POD_LOG, "pods", "--namespace=default", "--max-mib=64", fields])
     } else {
         sandbox.kubebus([service])
     };

@@ -10,10 +10,10 @@ use kubebus_sandbox::{Builder, PATIENCE, Sandbox};
 use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
 
-use crate::check::{Checker, Owners, storms, storms_in_a_fault, unprompted};
+use crate::check::{Checker, Owners, events, storms, storms_in_a_fault, unprompted};
 use crate::inject::{Gate, Injector};
 use crate::memory::Growth;
-use crate::rig::{self, Files, Replica, Rig};
+use crate::rig::{self, Files, POD_LOG, Replica, Rig};
 use crate::schedule::{Fault, Round, SAFE_OUTAGE, Step, Who};
 use crate::timeline::Timeline;
 use crate::workload::Workload;
@@ -65,15 +65,15 @@ async fn perform(
     sandbox: Builder,
     seed: u64,
     writer_flags: &[&str],
-    with_echo: bool,
+    with_later_services: bool,
     script: impl AsyncFnOnce(&Runner) -> Checked<()>,
 ) -> Result<(), String> {
     let timeline = Timeline::new(seed);
     let sandbox = rig::servers(sandbox).await;
     let files = Files::new(&sandbox);
     let workload = Workload::create(sandbox.api(), &files, seed).await;
-    let rig = Rig::start(sandbox, &files, writer_flags, with_echo).await;
-    let checker = Checker::start(&rig.sandbox, &files, workload.wishes.clone(), with_echo);
+    let rig = Rig::start(sandbox, &files, writer_flags, with_later_services).await;
+    let checker = Checker::start(&rig.sandbox, &files, workload.wishes.clone(), with_later_services);
     let runner =
         Runner { injector: Injector::new(&rig, &checker), rig: &rig, workload, checker: &checker, timeline };
 
@@ -116,6 +116,7 @@ impl Runner<'_> {
         let mut samples = vec![Vec::new(); self.rig.replicas.len()];
         for round in rounds {
             let recovery = self.round(&round).await?;
+            self.check_the_log().await?;
             report.recoveries.push((round, recovery));
             for (replica, samples) in self.rig.replicas.iter().zip(&mut samples) {
                 samples.push(replica.process.lock().await.rss());
@@ -125,11 +126,46 @@ impl Runner<'_> {
             report.memory.extend(Growth::of(replica.process.lock().await.name(), samples));
         }
         self.timeline.note("a rolling restart at rest");
+        let (pods, logged) = self.check_the_log().await?;
         self.rest(async || {
             self.injector.inject(Round::alone(Fault::RollingRestart, 0).steps[0], &Gate::opened()).await;
             sleep(REST).await;
         })
-        .await
+        .await?;
+        match self.check_the_log().await? {
+            (same, more) if same == pods && more != logged => {
+                Err(vec![format!("a restart at rest took the log from {logged} events to {more}")])
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Waits until replaying the subscription gives the cluster's pods. Gives those, and the number of events.
+    async fn check_the_log(&self) -> Checked<(events::Pods, usize)> {
+        let began = Instant::now();
+        loop {
+            let printed = self.sandbox().kubebus(["events", POD_LOG]).output().await;
+            let replayed = events::replay(&printed.stdout).map_err(|broken| vec![broken])?;
+            let pods = self.checker.pods();
+            if replayed == pods && printed.code == Some(0) {
+                let [gaps, merged] =
+                    ["io.kubebus.gap", r#""merged":true"#].map(|text| printed.stdout.matches(text).count());
+                let count = printed.stdout.lines().count();
+                self.timeline.note(format_args!(
+                    "the log has {count} events, {merged} of them merged, and {gaps} gaps"
+                ));
+                return Ok((pods, count));
+            }
+            if began.elapsed() > PATIENCE {
+                let wrong =
+                    pods.keys().chain(replayed.keys()).filter(|name| pods.get(*name) != replayed.get(*name));
+                let wrong = wrong.map(|name| {
+                    format!("the log ends with {name} as {:?}, not {:?}", replayed.get(name), pods.get(name))
+                });
+                return Err(wrong.chain([printed.stderr]).collect());
+            }
+            sleep(NUDGE_EVERY).await;
+        }
     }
 
     /// The servers.

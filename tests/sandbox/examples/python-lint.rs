@@ -13,7 +13,7 @@ const CHECKS: [&str; 6] = [
     "ruff format --check --no-cache",
     "ruff check --no-cache",
     "mypy --cache-dir=/dev/null --strict examples/python-worker",
-    "mypy --cache-dir=/dev/null --strict shared/python/kubebus examples/pod-counter.py examples/website.py",
+    "mypy --cache-dir=/dev/null --strict shared/python/kubebus examples/consumer.py examples/pod-counter.py examples/website.py",
     "pip install --quiet --disable-pip-version-check --upgrade --target target/python-package ./shared/python",
     "unittest discover --buffer --start-directory shared/python/tests",
 ];

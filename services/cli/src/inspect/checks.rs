@@ -13,8 +13,10 @@ use serde_json::Value;
 
 use super::{
     count,
+    print::mib,
     snapshot::{CORE, FeedStatus, Replica, Service, Snapshot, State},
     streams::Streams,
+    subscriptions::Subscription,
 };
 
 /// Above the 1.5 MiB that etcd stores, with room for an intent's envelope.
@@ -23,10 +25,6 @@ const ENOUGH_PAYLOAD: usize = 2_000_000;
 const UNHEARD: Duration = Duration::from_secs(5);
 /// Messages that a reader may be behind by in an ordinary burst.
 const TOLERABLE_LAG: u64 = 10_000;
-
-fn mib(bytes: u64) -> String {
-    format!("{:.1} MiB", bytes as f64 / f64::from(1 << 20))
-}
 
 /// The first few of some names.
 fn some<'a>(names: impl IntoIterator<Item = &'a String>) -> Option<String> {
@@ -138,6 +136,7 @@ pub fn system(snapshot: &Snapshot) -> Vec<Finding> {
     let wanted = Vec::from_iter(snapshot.feeds.iter().filter(is_wanted));
     let feeds = wanted.iter().copied().filter_map(feed).collect();
     findings.extend(or_ok(feeds, "feeds", format!("{} in use and up to date", count(wanted.len(), "feed"))));
+    findings.extend(snapshot.subscriptions.iter().flat_map(Subscription::findings));
     findings.extend(snapshot.services.iter().flat_map(refusals));
 
     let guards = &snapshot.guards;

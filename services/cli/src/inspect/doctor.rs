@@ -13,7 +13,8 @@ use super::{
 };
 use crate::Error;
 
-const AREAS: [&str; 7] = ["nats", "services", "feeds", "rbac", "crds", "webhooks", "nodes"];
+const AREAS: [&str; 8] =
+    ["nats", "services", "feeds", super::subscriptions::AREA, "rbac", "crds", "webhooks", "nodes"];
 
 pub async fn run(common: Common) -> Result<ExitCode, Error> {
     let mut findings = Vec::new();
@@ -68,7 +69,9 @@ async fn examine(bus: &Bus, findings: &mut Vec<Finding>) -> Result<(), BusError>
     findings.extend(checks::audit(&bus.subjects().audit_stream(), &streams, &snapshot));
     findings.extend(checks::system(&snapshot));
     let running = snapshot.services.iter().filter(|service| service.running().count() > 0);
-    let workers = running.filter(|service| !CORE.contains(&service.name.as_str()));
+    let workers = running.filter(|service| {
+        !CORE.contains(&service.name.as_str()) && snapshot.subscription(&service.name).is_err()
+    });
     let checkup = Checkup { workers: workers.filter_map(|worker| worker.name.parse().ok()).collect() };
     let ask = async |service, area, what| {
         bus.ask(service, "checkup", &checkup).await.unwrap_or_else(|error| {

@@ -2,11 +2,14 @@
 
 mod checks;
 mod doctor;
+mod events;
 pub mod print;
 mod record;
-mod snapshot;
+pub mod snapshot;
+mod span;
 mod status;
 mod streams;
+mod subscriptions;
 mod tail;
 mod why;
 
@@ -29,6 +32,8 @@ pub enum Command {
     Tail(tail::Options),
     /// Explain the recent writes to an object
     Why(why::Options),
+    /// Print a subscription's events as JSON lines
+    Events(events::Options),
     /// Save the next passes of one key, for a test to replay
     Record(record::Options),
     /// Check NATS, RBAC, CRDs and webhooks, and say how to fix what is wrong
@@ -70,6 +75,7 @@ pub async fn run(command: Command, cli: fn() -> clap::Command) -> Result<ExitCod
         Command::Status(options) => status::run(options).await,
         Command::Tail(options) => tail::run(options).await,
         Command::Why(options) => why::run(options).await,
+        Command::Events(options) => events::run(options).await,
         Command::Record(options) => record::run(options).await,
         Command::Doctor(common) => doctor::run(common).await,
         Command::Completions { shell } => {

@@ -38,6 +38,20 @@ pub fn remark(line: impl Display) {
     _ = writeln!(io::stderr(), "{}", safe(&line.to_string()));
 }
 
+pub fn mib(bytes: u64) -> String {
+    format!("{:.1} MiB", bytes as f64 / f64::from(1 << 20))
+}
+
+/// A span of time in its largest fitting unit, as kubectl's AGE is.
+pub fn age(seconds: u64) -> String {
+    match seconds {
+        ..120 => format!("{seconds}s"),
+        120..7200 => format!("{}m", seconds / 60),
+        7200..172_800 => format!("{}h", seconds / 3600),
+        _ => format!("{}d", seconds / 86_400),
+    }
+}
+
 /// A line for each field of a diff.
 pub fn fields(diff: &Diff) -> Vec<String> {
     let lines = diff.fields.iter().map(|field| match diff.before_unknown {

@@ -14,7 +14,10 @@ use kubebus_protocol::{
 use kubebus_runtime::election::PoolStatus;
 use serde::Serialize;
 
-use super::streams::{self, Streams};
+use super::{
+    streams::{self, Streams},
+    subscriptions::Subscription,
+};
 
 pub const CORE: [&str; 2] = ["watcher", "writer"];
 const SHADOW_PREFIX: &str = "shadow.member.";
@@ -25,6 +28,7 @@ pub struct Snapshot {
     pub cluster: String,
     pub services: Vec<Service>,
     pub feeds: Vec<FeedStatus>,
+    pub subscriptions: Vec<Subscription>,
     pub pools: Vec<PoolStatus>,
     pub guards: Report,
     /// What could not be read, and why.
@@ -94,9 +98,27 @@ impl FeedStatus {
 enum Part {
     Service(Service),
     Feed(Box<FeedStatus>),
+    Subscription(Box<Subscription>),
 }
 
 impl Snapshot {
+    pub async fn now(bus: &Bus) -> Result<Self, Error> {
+        Ok(Self::read(bus, &streams::list(bus).await?).await)
+    }
+
+    /// The subscription of that name, or an error that names those which exist.
+    pub fn subscription(&self, name: &str) -> Result<&Subscription, String> {
+        self.subscriptions.iter().find(|found| found.name == name).ok_or_else(|| {
+            let names = Vec::from_iter(self.subscriptions.iter().map(|found| found.name.as_str())).join(", ");
+            let hint = if names.is_empty() {
+                "`kubebus subscribe` makes one".into()
+            } else {
+                format!("there are {names}")
+            };
+            format!("there is no subscription named {name}; {hint}")
+        })
+    }
+
     /// One stream that cannot be read does not hide the others.
     pub async fn read(bus: &Bus, streams: &Streams) -> Self {
         let mut all = Self { cluster: bus.subjects().cluster().to_string(), ..Self::default() };
@@ -107,6 +129,7 @@ impl Snapshot {
             match part {
                 Ok(Some(Part::Service(service))) => all.services.push(service),
                 Ok(Some(Part::Feed(feed))) => all.feeds.push(*feed),
+                Ok(Some(Part::Subscription(subscription))) => all.subscriptions.push(*subscription),
                 Ok(None) | Err(Error::NoStream) => {}
                 Err(error) => all.unreadable.push(format!("{name}: {error}")),
             }
@@ -126,6 +149,21 @@ impl Snapshot {
                 serde_json::from_str::<BTreeMap<String, Traffic>>(text).unwrap_or_default()
             {
                 all.service(&worker).last_minute.add(&traffic);
+            }
+        }
+        all.subscriptions.sort_by(|a, b| a.name.cmp(&b.name));
+        for subscription in &mut all.subscriptions {
+            all.services
+                .iter()
+                .find(|service| service.name == subscription.name)
+                .inspect(|service| subscription.hear(service));
+            // It reads the feed itself only now and then, and otherwise its history.
+            let feed =
+                all.feeds.iter_mut().find(|feed| feed.id == subscription.definition.feed.id().as_str());
+            if let Some(feed) =
+                feed.filter(|feed| subscription.replicas > 0 && !feed.readers.contains(&subscription.name))
+            {
+                feed.readers.push(subscription.name.clone());
             }
         }
         all.services.sort_by_key(|service| (!CORE.contains(&service.name.as_str()), service.name.clone()));
@@ -149,7 +187,7 @@ async fn part(bus: &Bus, stream: &StreamInfo) -> Result<Option<Part>, Error> {
     }
     match kubebus_bus::feed::described_by(&stream.info.config.metadata.clone().into_iter().collect()) {
         Some(described) => Ok(Some(Part::Feed(Box::new(feed(bus, stream, described).await?)))),
-        None => Ok(None),
+        None => Ok(Subscription::read(bus, stream).await?.map(|found| Part::Subscription(Box::new(found)))),
     }
 }
 

@@ -2,14 +2,13 @@
 
 use std::{collections::BTreeSet, io::IsTerminal, process::ExitCode, time::Duration};
 
-use kubebus_bus::Bus;
-use kubebus_protocol::shard::SHARDS;
+use kubebus_protocol::{inspect::Level, shard::SHARDS};
 
 use super::{
     Common, Format,
     print::{self, Page},
     snapshot::{CORE, Service, Snapshot, State},
-    streams,
+    subscriptions,
 };
 use crate::Error;
 
@@ -30,12 +29,12 @@ pub async fn run(Options { watch, common }: Options) -> Result<ExitCode, Error> 
     let bus = common.connect().await?;
     let json = common.output == Format::Json;
     if !watch {
-        let snapshot = read(&bus).await?;
+        let snapshot = Snapshot::now(&bus).await?;
         if json { Page::json(&snapshot)? } else { page(&snapshot) }.print()?;
         return Ok(if snapshot.unreadable.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE });
     }
     loop {
-        let snapshot = read(&bus).await;
+        let snapshot = Snapshot::now(&bus).await;
         if !json && std::io::stdout().is_terminal() {
             print::write(CLEAR_SCREEN)?;
         }
@@ -49,10 +48,6 @@ pub async fn run(Options { watch, common }: Options) -> Result<ExitCode, Error> 
         }
         tokio::time::sleep(REFRESH).await;
     }
-}
-
-async fn read(bus: &Bus) -> Result<Snapshot, kubebus_bus::Error> {
-    Ok(Snapshot::read(bus, &streams::list(bus).await?).await)
 }
 
 fn join(parts: impl IntoIterator<Item: ToString>, separator: &str) -> String {
@@ -100,6 +95,7 @@ fn page(snapshot: &Snapshot) -> Page {
         ]
     });
     page.table(["FEED", "STATE", "OBJECTS", "MARK", "LAG", "READERS"], feeds);
+    subscriptions::table(&mut page, &snapshot.subscriptions);
     let pools = snapshot.pools.iter().map(|pool| {
         let term = join(pool.term, "");
         let candidates = pool.candidates.len().to_string();
@@ -110,6 +106,8 @@ fn page(snapshot: &Snapshot) -> Page {
     let troubled = snapshot.feeds.iter().filter(|feed| feed.state != "not-served" && !feed.detail.is_empty());
     let mut notes = snapshot.guards.lines();
     notes.extend(troubled.map(|feed| format!("feed {} is {}: {}", feed.name(), feed.state, feed.detail)));
+    let findings = snapshot.subscriptions.iter().flat_map(|subscription| subscription.findings());
+    notes.extend(findings.filter(|finding| finding.level != Level::Ok).map(|finding| finding.message));
     let troubled = snapshot.pools.iter().filter(|pool| !pool.problem.is_empty());
     notes.extend(troubled.map(|pool| format!("pool {}: {}", pool.pool, pool.problem)));
     notes.extend(snapshot.unreadable.iter().map(|what| format!("cannot read {what}")));

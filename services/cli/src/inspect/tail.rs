@@ -233,10 +233,8 @@ impl Sink for Printer {
 
     fn status(&mut self, status: &Status) {
         let feed = &self.tracker.wanted;
-        let is_routine =
-            ["", "listing", "loading", "waiting for the watcher"].contains(&status.detail.as_str());
-        let new_cause =
-            !is_routine && std::mem::replace(&mut self.detail, status.detail.clone()) != status.detail;
+        let new_cause = !status.is_routine()
+            && std::mem::replace(&mut self.detail, status.detail.clone()) != status.detail;
         let changed = std::mem::replace(&mut self.word, status.word()) != status.word() || new_cause;
         match status.state {
             FeedState::Forbidden => {

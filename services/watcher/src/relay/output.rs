@@ -1,6 +1,6 @@
 //! What a relay writes into its feed's stream: changes in batches, and marks.
 
-use std::{collections::HashMap, pin::pin, time::Duration};
+use std::{collections::HashMap, pin::pin, sync::atomic::Ordering, time::Duration};
 
 use kubebus_bus::{
     Claim, Error,
@@ -190,6 +190,8 @@ impl<'a> Output<'a> {
             mark.api_version.clear();
         }
         self.mark_due = Instant::now() + MARK_INTERVAL;
+        // A subscriber reads the feed up to a mark first, so its history need not begin any sooner.
+        self.publisher.keep_history(self.wanted.history.load(Ordering::Relaxed));
         let mut offers = Offers::default();
         while offers.must_repeat(self.publisher.mark(&mark).await).await? {}
         Ok(())

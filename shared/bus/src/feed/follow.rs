@@ -9,7 +9,7 @@ use kubebus_protocol::{
 use parking_lot::Mutex;
 use tokio::{sync::Notify, time::Instant};
 
-use super::{Change, Incoming, Status, progress::Progress};
+use super::{Change, Incoming, Status, history::Position, progress::Progress};
 use crate::{Backoff, Bus, Error, Replay};
 
 /// What receives a feed.
@@ -23,6 +23,8 @@ pub trait Sink: Send {
     fn status(&mut self, status: &Status);
     /// Every change up to this resourceVersion has been delivered.
     fn reflects(&mut self, _resource_version: u64) {}
+    /// Every change up to this point of the feed has been delivered.
+    fn reached(&mut self, _position: &Position) {}
     /// A mark arrived.
     fn mark(&mut self) {}
 }
@@ -119,6 +121,7 @@ impl Follower<'_> {
         reporter.sink.restart();
         let mut last_mark = Instant::now();
         let mut was_complete = false;
+        let mut position = Position::default();
         loop {
             reporter.report(&progress.status);
             if std::mem::take(&mut progress.wants_mark) {
@@ -138,14 +141,18 @@ impl Follower<'_> {
                     last_mark = Instant::now();
                     reporter.sink.mark();
                 }
-                if let Incoming::Change(change) = message {
-                    reporter.sink.change(change);
+                position.sequence = delivery.sequence;
+                match message {
+                    Incoming::Change(change) => reporter.sink.change(change),
+                    Incoming::Mark(mark) => position.listing = mark.listing,
+                    Incoming::Erased | Incoming::Foreign(_) => {}
                 }
             }
             if let Some(version) = replay.is_caught_up().then(|| progress.caught_up()).flatten() {
                 was_complete = true;
                 reporter.report(&progress.status);
                 reporter.sink.reflects(version);
+                reporter.sink.reached(&position);
             }
             // A damaged copy of the stream may drop every mark. While the stream stands still, though, no
             // watcher is at work, and reading it again would not help.

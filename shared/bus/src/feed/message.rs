@@ -119,7 +119,13 @@ mod tests {
     fn read(subject: &str, headers: Option<HeaderMap>) -> Incoming {
         Incoming::read(
             "f.",
-            &Delivery { subject: subject.into(), headers, payload: Bytes::new(), sequence: 1 },
+            &Delivery {
+                subject: subject.into(),
+                headers,
+                payload: Bytes::new(),
+                sequence: 1,
+                time: Default::default(),
+            },
         )
     }
 

@@ -1,6 +1,7 @@
 //! Both ends of a feed's stream: the watcher's [`Publisher`], and [`follow`] for consumers.
 
 mod follow;
+pub mod history;
 mod message;
 mod progress;
 mod publish;

@@ -27,6 +27,11 @@ impl Status {
         Self { state, detail: detail.to_string(), ..Self::default() }
     }
 
+    /// Whether the detail tells only of a step that every feed goes through.
+    pub fn is_routine(&self) -> bool {
+        ["", "listing", "loading", "waiting for the watcher"].contains(&self.detail.as_str())
+    }
+
     /// One word for the state, `stalled` included.
     pub fn word(&self) -> &'static str {
         if self.stalled { "stalled" } else { self.state.as_str() }

@@ -1,32 +1,15 @@
 //! The watcher's end of a feed.
-//!
-//! One atomic batch is in flight at a time, and each expects the stream's last sequence. So the stream
-//! has no gaps, and a watcher that was replaced is refused.
-//!
-//! Two things look simpler and are not safe. Sending a second expectation before the first is answered:
-//! if another watcher slips in one message, the first is refused but the second is stored. And
-//! `Nats-Expected-Last-Msg-Id`: a single refusal of it stops a replicated stream.
 
 use std::time::Duration;
 
-use async_nats::{
-    HeaderMap,
-    header::{
-        NATS_BATCH_COMMIT, NATS_BATCH_COMMIT_FINAL, NATS_BATCH_ID, NATS_BATCH_SEQUENCE,
-        NATS_EXPECTED_LAST_SEQUENCE, NATS_MESSAGE_TTL,
-    },
-    jetstream::stream::Config,
-};
+use async_nats::{HeaderMap, header::NATS_MESSAGE_TTL, jetstream::stream::Config};
 use bytes::Bytes;
 use kubebus_protocol::{Feed, FeedId, Mark, Op, Outline, codec, header::OP};
 use kubebus_telemetry::conventions;
 use serde_json::json;
-use tokio::sync::watch;
 
-use super::{Change, Incoming};
-use crate::{
-    Bus, Claim, Error, Replay, StreamState, connection::protocol_headers, jetstream::TIMEOUT, random_id,
-};
+use super::{Change, Incoming, history::Copier};
+use crate::{Appender, Bus, Claim, Error, Outgoing, Replay, StreamState, connection::protocol_headers};
 
 /// The most changes to pass to [`Publisher::publish`] at once.
 pub const MAX_BATCH: usize = 500;
@@ -54,19 +37,14 @@ pub fn described_by(metadata: &std::collections::BTreeMap<String, String>) -> Op
 pub struct Publisher {
     bus: Bus,
     id: FeedId,
-    claim: Claim,
-    breaks: watch::Receiver<u64>,
-    last: u64,
+    appender: Appender,
+    history: Copier,
 }
 
 impl Publisher {
     /// Takes over a feed's stream, creating it if need be, and fences any predecessor with `fence`.
-    ///
-    /// The last sequence is read before the claim is proved. If the claim moves after that, the next
-    /// owner's fence lands either first, so that ours is refused, or second, so that our next batch is.
     pub async fn take(bus: &Bus, claim: &Claim, fence: &Mark) -> Result<Self, Error> {
         let id = fence.feed.id();
-        let breaks = bus.breaks();
         let stream = bus.subjects().feed_stream(&id);
         let config = Config {
             max_messages_per_subject: 1,
@@ -76,11 +54,8 @@ impl Publisher {
             ..bus.stream_config(&stream, &format!("{}>", bus.subjects().feed_prefix(&id)))
         };
         bus.create_stream(&config).await?;
-        let last = bus.stream_state(&stream).await?.last_seq;
-        if !claim.prove().await {
-            return Err(Error::Conflict);
-        }
-        let mut publisher = Self { bus: bus.clone(), id, claim: claim.clone(), breaks, last };
+        let appender = Appender::take(bus, claim, &stream).await?;
+        let mut publisher = Self { bus: bus.clone(), id, appender, history: Copier::new(bus, &fence.feed) };
         publisher.mark(fence).await?;
         Ok(publisher)
     }
@@ -92,6 +67,7 @@ impl Publisher {
 
     /// As [`Self::inventory`], with the bodies.
     pub async fn read_back(&mut self, mut each: impl FnMut(Change)) -> Result<(), Error> {
+        self.history.listing_begins();
         let subjects = self.bus.subjects();
         let prefix = subjects.feed_prefix(&self.id);
         let marks = subjects.mark(&self.id);
@@ -106,7 +82,7 @@ impl Publisher {
                 }
                 _ => {}
             }
-            if delivery.sequence >= self.last {
+            if delivery.sequence >= self.appender.last() {
                 break;
             }
         }
@@ -114,7 +90,7 @@ impl Publisher {
             tracing::warn!(subject, "erasing a message that no watcher published");
             let mut headers = protocol_headers(None);
             headers.insert(OP, Op::Delete.as_str());
-            self.append(vec![(subject, expiring(headers), Bytes::new())]).await?;
+            self.appender.append(vec![(subject, expiring(headers), Bytes::new())]).await?;
         }
         Ok(())
     }
@@ -146,7 +122,10 @@ impl Publisher {
     pub async fn mark(&mut self, mark: &Mark) -> Result<(), Error> {
         let mut headers = protocol_headers(None);
         headers.insert(OP, Op::Mark.as_str());
-        self.append(vec![(self.bus.subjects().mark(&self.id), headers, codec::encode(mark)?.into())]).await
+        let message = (self.bus.subjects().mark(&self.id), headers, codec::encode(mark)?.into());
+        self.appender.append(vec![message.clone()]).await?;
+        self.history.marked(mark, message, self.appender.last());
+        Ok(())
     }
 
     /// Publishes changes, all or none. An object too large for the server is withheld.
@@ -174,7 +153,7 @@ impl Publisher {
         let messages: Vec<_> = messages.collect();
         let count = messages.len();
         let began = std::time::Instant::now();
-        let stored = self.append(messages).await;
+        let stored = self.append_changes(messages).await;
         let error = stored.as_ref().err().map(|error| match error {
             Error::Conflict => "conflict",
             Error::Timeout(_) => "timeout",
@@ -184,37 +163,15 @@ impl Publisher {
         stored
     }
 
-    async fn append(&mut self, mut messages: Vec<(String, HeaderMap, Bytes)>) -> Result<(), Error> {
-        if !self.claim.is_acting() && !self.claim.prove().await {
-            return Err(Error::Conflict);
-        }
-        if self.breaks.has_changed().unwrap_or(true) {
-            return Err(Error::Disconnected);
-        }
-        let batch = random_id();
-        let count = messages.len();
-        for (position, (_, headers, _)) in (1..).zip(&mut messages) {
-            if position == 1 {
-                headers.insert(NATS_EXPECTED_LAST_SEQUENCE, self.last.to_string());
-            }
-            // A lone message is atomic as it is, and costs the server less without a batch's staging.
-            if count > 1 {
-                headers.insert(NATS_BATCH_ID, batch.as_str());
-                headers.insert(NATS_BATCH_SEQUENCE, position.to_string());
-                if position == count {
-                    headers.insert(NATS_BATCH_COMMIT, NATS_BATCH_COMMIT_FINAL);
-                }
-            }
-        }
-        let Some((subject, headers, body)) = messages.pop() else { return Ok(()) };
-        for (subject, headers, body) in messages {
-            self.bus.client().publish_with_headers(subject, headers, body).await.map_err(Error::nats)?;
-        }
-        let stored = self.bus.store(subject, headers, body, TIMEOUT).await?;
-        if stored != self.last + count as u64 {
-            return Err(Error::Conflict);
-        }
-        self.last = stored;
+    /// Says whether the watch's changes go to the feed's history too.
+    pub fn keep_history(&mut self, is_wanted: bool) {
+        self.history.set_wanted(is_wanted);
+    }
+
+    async fn append_changes(&mut self, messages: Vec<Outgoing>) -> Result<(), Error> {
+        let copies = self.history.copy(&messages);
+        self.appender.append(messages).await?;
+        self.history.changed(copies, self.appender.last());
         Ok(())
     }
 }

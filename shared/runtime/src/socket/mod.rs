@@ -4,7 +4,6 @@
 //! [`connection`]. What the worker sends is checked here, so that no library can break a promise.
 
 mod connection;
-mod fields;
 mod hello;
 mod launch;
 mod messages;

@@ -2,10 +2,10 @@
 
 use std::borrow::Cow;
 
+use kubebus_protocol::fields::{narrowed, texts_at};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::fields::{narrowed, texts_at};
 use crate::model::{Key, Managed, Object};
 
 pub(super) type Cached = Object<Managed<Kept>>;

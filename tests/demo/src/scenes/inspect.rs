@@ -20,7 +20,7 @@ pub async fn play(stage: &mut Stage) {
 }
 
 /// Shows the output of `kubebus LINE`, once it has every one of `parts`.
-async fn show(stage: &Stage, line: &str, parts: &[&str]) {
+pub async fn show(stage: &Stage, line: &str, parts: &[&str]) {
     let output = eventually(line, async || {
         let output = stage.sandbox.kubebus(line.split(' ')).without_env("KUBECONFIG").output().await.stdout;
         if parts.iter().all(|part| output.contains(part)) { Ok(output) } else { Err(output) }

@@ -3,6 +3,7 @@
 //! It waits for each result that it reports, so playing it is also what `--verify` checks.
 
 mod clusters;
+mod events;
 mod inspect;
 mod mirrors;
 mod nodes;
@@ -21,6 +22,7 @@ pub async fn play(stage: &mut Stage) {
     clusters::play(stage).await;
     mirrors::play(stage).await;
     pods::play(stage).await;
+    events::play(stage).await;
     inspect::play(stage).await;
     // Last, so that Prometheus finds every service.
     observe::play(stage).await;

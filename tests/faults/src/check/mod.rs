@@ -1,7 +1,8 @@
 //! The checker. [`history`] judges each change that the API server's watches show, [`model`] the state
-//! that they add up to, [`calls`] its audit log, and [`owners`] the replicas' logs.
+//! that they add up to, [`calls`] its audit log, [`owners`] the replicas' logs, and [`events`] a subscription.
 
 mod calls;
+pub(crate) mod events;
 mod history;
 mod model;
 mod owners;
@@ -119,6 +120,10 @@ impl Checker {
     /// How the outputs differ from what their inputs call for.
     pub fn differences(&self) -> Vec<String> {
         self.now(|state| model::differences(&state.world, &state.wishes.lock(), &state.history.renewed))
+    }
+
+    pub fn pods(&self) -> events::Pods {
+        self.now(|state| events::of_cluster(state.world.all(Kind::Pod)))
     }
 
     /// The writes since this was last asked.
