@@ -152,8 +152,9 @@ pub async fn ten_thousand_changes_are_as_many_events(rig: &mut Rig) {
     };
     let change = async |lane: usize, step: usize| {
         let name = name(lane);
-        if lane == 0 && step % 2 == 1 {
-            assert!(api.delete_now("v1", "Pod", "my-load/remade").await);
+        if lane == 0 && !step.is_multiple_of(3) {
+            // A deletion is two changes, since the pod first gets its deletionTimestamp.
+            assert!(step % 3 == 1 || api.delete_now("v1", "Pod", "my-load/remade").await);
         } else if lane == 0 || (step == 0 && !(2..=5).contains(&lane)) {
             let spec = json!({"containers": [{"name": "c", "image": "i"}]});
             api.create(json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"namespace": "my-load", "name": name}, "spec": spec})).await;
@@ -198,7 +199,8 @@ pub async fn ten_thousand_changes_are_as_many_events(rig: &mut Rig) {
         let before = last.insert(event["subject"].to_string(), &data["after"]).unwrap_or(&Value::Null);
         assert!(data["before"] == *before && data["merged"] == false, "{event}");
         let is_update = event["type"] == "io.kubebus.updated";
-        assert_eq!(data["changed"].as_array().unwrap().len(), usize::from(is_update), "{event}");
+        let expected = usize::from(is_update) * if data["name"] == "remade" { 2 } else { 1 };
+assert_eq!(data["changed"].as_array().unwrap().len(), expected, "{event}");
     }
     let of = |name: &str| events.iter().filter(|event| event["data"]["name"] == name).count();
     assert_eq!([of("remade"), of("hot"), of("pod-9")], [1000, 5000, 1000]);

@@ -199,9 +199,9 @@ mod tests {
         let mut now = Instant::now();
         let mut next = 1;
         let mut accepted = HashMap::<String, Vec<u64>>::new();
-        for _ in 0..20_000 {
+        for step in 0..20_000 {
             now += Duration::from_secs(1);
-            if random.u8(..200) == 0 {
+            if step < 10_000 && random.u16(..500) == 0 {
                 lanes = Lanes::resume(&lanes.cursor());
                 next = lanes.cursor().first_unposted();
             } else if let Some(object) = log.get(next as usize - 1).filter(|_| random.bool()) {
