@@ -47,6 +47,10 @@ services:
     command: [pps-reconciler]
     env_file: deploy/compose/${KUBEBUS_KUBECONFIG:+own-}cluster.env
     volumes: ["webhook:/webhook:ro"]
+  console:
+    <<: *worker
+    command: [console, --addr, "0.0.0.0:8090", --trace-url, "http://localhost:16686"]
+    ports: ["127.0.0.1:8090:8090"]
 
   nats:
     image: ${NATS_IMAGE:-nats:2.15.1-alpine}

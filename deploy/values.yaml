@@ -41,6 +41,12 @@ defaults:
 watcher: {}
 writer: {}
 
+# The read-only console. It has no login and no Service: `kubectl port-forward deployment/kubebus-console 8090` reaches it.
+# It takes the settings of `defaults` too. For links to traces, set KUBEBUS_CONSOLE_TRACE_URL in its `env`.
+console:
+  enabled: false
+  replicas: 1
+
 # grants.yaml has what the built-in workers may read and write. `feeds` and `rules` add to that.
 workers:
   cluster-aggregator:

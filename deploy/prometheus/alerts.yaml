@@ -89,6 +89,22 @@ groups:
         annotations:
           summary: "{{ $labels.worker }} keeps failing for {{ $value }} keys."
 
+      - alert: KubebusKeysWaiting
+        expr: |
+          sum by (namespace, worker) (kubebus_keys_waiting) > 0
+          unless on (namespace, worker) kubebus_worker_held == 1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} keys of {{ $labels.worker }} cannot go on."
+
+      - alert: KubebusKeysHot
+        expr: sum by (namespace, worker) (kubebus_keys_hot) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.worker }} keeps writing for {{ $value }} keys."
+
   - name: kubebus-writer
     rules:
       - alert: KubebusHeartbeatsFailing

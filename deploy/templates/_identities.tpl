@@ -1,6 +1,6 @@
 {{/*
 Everyone who connects to the bus, as JSON by name. All permissions and Deployments are made from this.
-  role        watcher, writer, worker, subscriber, reader, candidate, publisher or operator
+  role        watcher, writer, worker, subscriber, reader, candidate, publisher, operator or console
   feeds       what it may read
   rules       its RBAC; if there are none, it has no ServiceAccount
   deployment  its settings, if the chart runs it
@@ -104,6 +104,12 @@ Everyone who connects to the bus, as JSON by name. All permissions and Deploymen
 {{- range $name, $rules := dict "watcher" (concat (list $whoAmI $doctor) $watched) "writer" $writes }}
   {{- $deployment := include "kubebus.settings" (list $.Values.defaults (dict "args" (list $name) "env" (get $envs $name)) (index $.Values $name)) | fromJson }}
   {{- $_ := set $all $name (dict "role" $name "rules" $rules "deployment" $deployment) }}
+{{- end }}
+
+{{- if (.Values.console).enabled }}
+  {{- if hasKey $all "console" }}{{ fail "console.enabled needs the name console, which a worker or a subscription has" }}{{ end }}
+  {{- $deployment := include "kubebus.settings" (list $.Values.defaults (dict "args" (list "console")) .Values.console) | fromJson }}
+  {{- $_ := set $all "console" (dict "role" "console" "deployment" $deployment) }}
 {{- end }}
 
 {{- if hasKey $all "hash-checker" }}

@@ -47,7 +47,15 @@
   {{- $streams = list "*" }}
   {{- $subscribe = concat $subscribe (list (print $bus "inbox.check.>") (print $bus "recorded.*.*")) }}
   {{- $publish = concat $publish (list "$JS.API.STREAM.LIST" "$JS.API.CONSUMER.LIST.*") }}
-  {{- range list "want.operator.*" "ask.operator.>" "hold.operator" "inbox.*.record" "survey.check.hash-checker" }}
+  {{- range list "want.operator.*" "ask.operator.>" "hold.operator" "inbox.*.record" "inbox.*.keys" "inbox.*.retry" "survey.check.hash-checker" }}
+    {{- $publish = append $publish (print $bus .) }}
+  {{- end }}
+{{- else if eq $role "console" }}
+  {{- /* It has the operator's identity, and only those of the operator's rights that change nothing. */}}
+  {{- $streams = list "*" }}
+  {{- $subscribe = list (print $bus "inbox.operator.>") (print $bus "recorded.*.*") }}
+  {{- $publish = concat $publish (list "$JS.API.STREAM.LIST" "$JS.API.CONSUMER.LIST.*") }}
+  {{- range list "ask.operator.watcher.kind" "ask.operator.*.checkup" "ask.operator.writer.grants" "inbox.*.keys" }}
     {{- $publish = append $publish (print $bus .) }}
   {{- end }}
 {{- else if has $role (list "watcher" "writer") }}

@@ -4,6 +4,7 @@
 
 mod cluster_aggregator;
 mod connecting;
+mod console;
 mod crds;
 mod data;
 mod deploy;
@@ -25,6 +26,7 @@ mod run;
 mod sandbox;
 mod stalls;
 mod subscriptions;
+mod troubles;
 
 use std::process::ExitCode;
 
@@ -41,6 +43,8 @@ fn main() -> ExitCode {
     observe::register(&mut suite);
     hash_checker::register(&mut suite);
     inspect::register(&mut suite);
+    troubles::register(&mut suite);
+    console::register(&mut suite);
     leader_pool::register(&mut suite);
     pps::register(&mut suite);
     lease_renewer::register(&mut suite);

@@ -19,6 +19,8 @@ pub enum Command {
     Up(Box<crate::up::Options>),
     #[command(flatten)]
     Inspect(crate::inspect::Command),
+    /// Serve a live, read-only picture of the pipeline to a browser
+    Console(Box<Service<crate::console::Options>>),
     /// Print or install minimal CRDs, for clusters without Cluster API or OpenKruise
     Crds(crate::crds::Options),
     /// Exit with 0 if a service is ready, and else say why it is not

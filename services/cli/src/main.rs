@@ -1,6 +1,7 @@
 //! The `kubebus` command: every service, and the operator's commands.
 
 mod args;
+mod console;
 mod crds;
 mod hold;
 mod inspect;
@@ -50,6 +51,7 @@ async fn run(command: Command) -> Result<ExitCode, Error> {
             service.serve("subscriber", |host, own, ()| kubebus_subscriber::run(host, own)).await
         }
         Command::Unsubscribe(options) => unsubscribe::run(options).await,
+        Command::Console(service) => service.serve("console", |host, own, ()| console::run(host, own)).await,
         Command::Crds(options) => crds::run(options).await,
         Command::Pause(options) => hold::pause(options).await,
         Command::Resume(options) => hold::resume(options).await,

@@ -37,6 +37,7 @@ pub enum Command {
 pub enum Format {
     Table,
     Json,
+    Yaml,
 }
 
 pub async fn run(command: Command) -> Result<ExitCode, Error> {
@@ -51,6 +52,7 @@ pub async fn run(command: Command) -> Result<ExitCode, Error> {
             };
             let page = match output {
                 Format::Table => table(&outcome),
+                Format::Yaml => Page::yaml(&outcome.findings)?,
                 Format::Json => Page::json(&outcome.findings)?,
             };
             match page.print() {

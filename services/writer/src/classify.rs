@@ -32,3 +32,8 @@ pub(crate) fn has_fields(intent: &Intent) -> bool {
         verb => matches!(verb, Verb::Replace | Verb::Patch | Verb::Apply),
     }
 }
+
+/// Whether it deletes or evicts its target.
+pub(crate) fn is_deletion(intent: &Intent) -> bool {
+    intent.verb == Verb::Delete || (intent.verb == Verb::Create && intent.subresource == "eviction")
+}

@@ -28,12 +28,12 @@ use tracing::Instrument;
 use crate::{
     admit::{Policy, validate},
     call::{Caller, EarlierVersions, Executor},
-    classify::{has_fields, is_heartbeat},
+    classify::{has_fields, is_deletion, is_heartbeat},
     fence::Fence,
     guard::{Findings, Guards},
     options::Options,
     queue::{Lanes, Ticket},
-    record::{Recorder, diff_of, telemetry},
+    record::{Effect, Recorder, diff_of, telemetry},
 };
 
 type Outcome = Result<Done, Refusal>;
@@ -90,7 +90,7 @@ impl Pipeline {
         let span = telemetry::span(&message, &incoming.worker, &incoming.request.intent);
         match self.admit(&incoming) {
             Ok(ticket) => _ = tasks.spawn(self.clone().carry_out(incoming, ticket).instrument(span)),
-            Err(refusal) => self.finish(incoming, Err(refusal), None).instrument(span).await,
+            Err(refusal) => self.finish(incoming, Err(refusal), Effect::default()).instrument(span).await,
         }
     }
 
@@ -130,14 +130,15 @@ impl Pipeline {
         let caller =
             Caller { worker, user: self.policy.user(worker), deadline: *received + intent.timeout() };
         let mut findings = Findings::Nothing;
-        let mut diff = None;
+        let mut effect = Effect::default();
 
         let steps = async {
             let mut slot = ticket.turn().await?;
+            let doomed = self.find_doomed(&caller, intent, &mut effect).await;
             // These two come after the wait, so that they judge by the latest state.
             self.fence.check(worker, request.claim.as_ref()).await?;
-            findings = self.guards.before(&self.executor, &self.earlier, &caller, intent).await?;
-            let mut outcome = self.call(&caller, request, &mut diff).await;
+            findings = self.guards.before(&self.executor, doomed.as_ref(), &caller, intent).await?;
+            let mut outcome = self.call(&caller, request, &mut effect.diff).await;
             if let Ok(done) = &mut outcome {
                 done.held = intent.asks_hold.then(|| self.guards.is_held(worker));
             }
@@ -154,8 +155,21 @@ impl Pipeline {
         };
         drop(ticket);
 
-        self.guards.after(worker, intent, findings, &outcome, diff.as_ref()).await;
-        self.finish(incoming, outcome, diff).await;
+        self.guards.after(worker, intent, findings, &outcome, effect.diff.as_ref()).await;
+        self.finish(incoming, outcome, effect).await;
+    }
+
+    /// The object that an intent is about to delete. The audit record keeps it too, if the worker may read it.
+    async fn find_doomed(&self, caller: &Caller<'_>, intent: &Intent, effect: &mut Effect) -> Option<Value> {
+        if !intent.is_write() || !is_deletion(intent) {
+            return None;
+        }
+        let (doomed, may_read) = tokio::join!(
+            self.earlier.find(&self.executor, caller, intent),
+            self.earlier.may_read(&self.executor, caller, intent)
+        );
+        effect.last_state = doomed.clone().filter(|_| may_read);
+        doomed
     }
 
     /// Makes the API call, and sets `diff` if the audit record or a shadow needs one.
@@ -188,9 +202,9 @@ impl Pipeline {
         Ok(done)
     }
 
-    async fn finish(&self, incoming: Incoming, mut outcome: Outcome, diff: Option<Diff>) {
+    async fn finish(&self, incoming: Incoming, mut outcome: Outcome, effect: Effect) {
         let Incoming { worker, request, reply_to, received, .. } = incoming;
-        self.recorder.record(&worker, &request, &outcome, diff, received.elapsed());
+        self.recorder.record(&worker, &request, &outcome, effect, received.elapsed());
         // A client takes a code that it does not know for an outage.
         if let Err(Refusal { code: code @ Code::FieldConflict, .. }) = &mut outcome
             && !request.knows_field_conflict

@@ -4,6 +4,7 @@ use std::hash::Hash;
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
 use crate::{
     diff::Diff,
@@ -61,6 +62,10 @@ pub struct Record {
     /// the first time.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub count: Option<u64>,
+    /// For a deletion or an eviction that may have landed: the object as it was just before. It is absent if the worker
+    /// may not read the object, or if that is too large or could not be found. A Secret's values are hidden.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub last_state: Option<Value>,
 }
 
 impl Record {
@@ -99,7 +104,13 @@ impl Record {
             trace_id: String::new(),
             diff: Diff::default(),
             count: None,
+            last_state: None,
         }
+    }
+
+    /// Whether it is of a delete or an eviction, done or refused.
+    pub fn is_deletion(&self) -> bool {
+        self.verb == Verb::Delete || (self.verb == Verb::Create && self.subresource == "eviction")
     }
 
     /// What is equal in two refusals of one object if the second only repeats the first; `None` for a write

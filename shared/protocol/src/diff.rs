@@ -167,7 +167,7 @@ impl Diff {
     }
 
     /// Makes the diff of `target` fit to be stored or shown. A Secret's values become [`HIDDEN`], a value
-    /// over 1 KiB becomes the start of its text, and fields beyond 100 or 16 KiB are left out.
+    /// over 1 KiB becomes the part of its text where it first differs, and fields beyond 100 or 16 KiB are left out.
     pub fn fit(mut self, target: &Target) -> Self {
         let all = self.fields.len();
         let mut bytes = 0;
@@ -175,16 +175,13 @@ impl Diff {
         self.fields.retain_mut(|field| {
             field.path.truncate(field.path.floor_char_boundary(MAX_TEXT));
             bytes += field.path.len();
-            for value in [&mut field.before, &mut field.after].into_iter().flatten() {
-                if target.is_secret() {
-                    *value = HIDDEN.into();
-                }
-                let text = value.as_str().map_or_else(|| value.to_string(), String::from);
-                if text.len() > MAX_TEXT {
-                    *value = format!("{}...", &text[..text.floor_char_boundary(MAX_TEXT - 3)]).into();
-                }
-                bytes += text.len().min(MAX_TEXT);
+            if target.is_secret() {
+                [&mut field.before, &mut field.after]
+                    .into_iter()
+                    .flatten()
+                    .for_each(|value| *value = HIDDEN.into());
             }
+            bytes += field.shorten();
             bytes <= MAX_BYTES
         });
         self.omitted += all - self.fields.len();
@@ -193,6 +190,32 @@ impl Diff {
 }
 
 impl Field {
+    /// Cuts the values to 1 KiB if either is longer, and gives their size.
+    fn shorten(&mut self) -> usize {
+        let text = |value: &Value| value.as_str().map_or_else(|| value.to_string(), String::from);
+        let texts = [&self.before, &self.after].map(|side| side.as_ref().map(text));
+        let skip = match &texts {
+            [Some(a), Some(b)] if a.len().max(b.len()) > MAX_TEXT => {
+                let common = a.bytes().zip(b.bytes()).take_while(|(a, b)| a == b).count();
+                a.floor_char_boundary(common.saturating_sub(MAX_TEXT / 4))
+            }
+            _ => 0,
+        };
+        let mut bytes = 0;
+        for (value, text) in [&mut self.before, &mut self.after].into_iter().zip(texts) {
+            let Some(text) = text else { continue };
+            bytes += text.len().min(MAX_TEXT);
+            if skip > 0 || text.len() > MAX_TEXT {
+                let mut part = format!("{}{}", if skip > 0 { "..." } else { "" }, &text[skip..]);
+                if part.len() > MAX_TEXT {
+                    part.replace_range(part.floor_char_boundary(MAX_TEXT - 3).., "...");
+                }
+                *value = Some(part.into());
+            }
+        }
+        bytes
+    }
+
     /// The values before and after, each as JSON that is short enough for a line. Long ones begin a little
     /// before their first difference.
     pub fn shown(&self) -> [String; 2] {
@@ -305,9 +328,15 @@ mod tests {
 
     #[test]
     fn long_values_are_shown_where_they_differ() {
-        let text = |middle| json!({"t": format!("{}{middle}{}", "a".repeat(300), "z".repeat(300))});
-        let [before, after] = Diff::between(&text("OLD"), &text("NEW")).fields[0].shown();
-        assert!(before.starts_with("...a") && before.contains("OLD") && after.contains("NEW"), "{before}");
+        for length in [300, 505, 3000] {
+            let text = |middle| json!({"t": format!("{}{middle}{}", "é".repeat(length), "z".repeat(length))});
+            let [before, after] =
+                Diff::between(&text("OLD"), &text("NEW")).fit(&Target::default()).fields[0].shown();
+            assert!(
+                before.starts_with("...é") && before.contains("OLD") && after.contains("NEW"),
+                "{before}"
+            );
+        }
     }
 
     fn values() -> impl Strategy<Value = Value> {

@@ -284,6 +284,8 @@ pub struct Mark {
     pub resource_version: String,
     /// How many objects the stream holds at this mark, tombstones not counted.
     pub objects: u64,
+    /// How many changes the watcher has published since it took the feed, those of listings included.
+    pub changes: u64,
     /// The version being served, as an apiVersion. Empty unless the feed is live.
     pub api_version: String,
     /// Why the feed is not live.

@@ -22,6 +22,9 @@ pub struct Traffic {
     pub heartbeats: u64,
     /// Refused writes and heartbeats, by code.
     pub refusals: BTreeMap<String, u64>,
+    /// The API server's words for one right that the worker turned out to lack.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub lacks: Option<String>,
 }
 
 impl Traffic {
@@ -29,6 +32,7 @@ impl Traffic {
     pub fn add(&mut self, other: &Self) {
         self.writes = self.writes.saturating_add(other.writes);
         self.heartbeats = self.heartbeats.saturating_add(other.heartbeats);
+        self.lacks = other.lacks.clone().or(self.lacks.take());
         for (code, count) in &other.refusals {
             let sum = self.refusals.entry(code.clone()).or_default();
             *sum = sum.saturating_add(*count);

@@ -15,6 +15,7 @@ pub mod guard;
 pub mod header;
 pub mod inspect;
 pub mod intent;
+pub mod keys;
 pub mod member;
 pub mod names;
 pub mod path;

@@ -114,7 +114,17 @@ impl Subjects {
         format!("{}.record", self.inbox(worker))
     }
 
-    /// Where `worker` sends the passes of the recording `id`.
+    /// Where an operator asks every replica of `worker` a [`Question`](crate::keys::Question).
+    pub fn keys(&self, worker: &Name) -> String {
+        format!("{}.keys", self.inbox(worker))
+    }
+
+    /// Where an operator sends such a question as an order to run those keys now.
+    pub fn retry(&self, worker: &Name) -> String {
+        format!("{}.retry", self.inbox(worker))
+    }
+
+    /// Where `worker` sends the passes of the recording `id`, or its answer to the question `id`.
     pub fn recorded(&self, worker: &Name, id: &Name) -> String {
         self.scoped(format_args!("recorded.{worker}.{id}"))
     }

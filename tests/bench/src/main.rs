@@ -4,6 +4,7 @@
 
 mod clusters;
 mod compare;
+mod console;
 mod failover;
 mod half_alive;
 mod languages;
@@ -33,6 +34,8 @@ enum Run {
     Clusters(clusters::Args),
     /// kubebus beside direct controllers and kwok, as a table and a chart.
     Compare(compare::Args),
+    /// How long the console's pages take with 1,000 feeds and 10,000 failing keys.
+    Console(console::Args),
     /// Leases stay fresh while one writer cannot reach the API server, and while each NATS server is cut off.
     HalfAlive(half_alive::Args),
     /// The pod counter in Rust, Python and Go, beside kopf: from a change to its write, and memory.
@@ -60,6 +63,7 @@ async fn main() -> ExitCode {
     let passed = match args.run {
         Run::Clusters(args) => clusters::run(sandbox, args).await,
         Run::Compare(args) => compare::run(sandbox, args).await,
+        Run::Console(args) => console::run(sandbox, args).await,
         Run::HalfAlive(args) => half_alive::run(sandbox, args).await,
         Run::Languages(args) => languages::run(sandbox, args).await,
         Run::Large(args) => large::run(sandbox, args).await,

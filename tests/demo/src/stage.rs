@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use kubebus_sandbox::{Jaeger, Prometheus, Sandbox, Service};
+use kubebus_sandbox::{Jaeger, Port, Prometheus, Sandbox, Service};
 use tokio::signal::unix::{SignalKind, signal};
 
 /// Long enough for a user who kills a service to watch what happens without it.
@@ -16,6 +16,7 @@ pub struct Stage {
     pub jaeger: Option<Jaeger>,
     /// With `--observe`, set by the last scene.
     pub prometheus: Option<Prometheus>,
+    pub console: Port,
     pub sandbox: Sandbox,
     kubebus: PathBuf,
     suggestions: Vec<(String, String)>,
@@ -29,7 +30,19 @@ impl Stage {
         );
         let sandbox = Sandbox::builder().kubebus(&kubebus).controller_manager().scheduler().start().await;
         let jaeger = if observe { Some(Jaeger::start(&sandbox).await) } else { None };
-        Self { services: Vec::new(), jaeger, prometheus: None, sandbox, kubebus, suggestions: Vec::new() }
+        Self {
+            services: Vec::new(),
+            jaeger,
+            prometheus: None,
+            console: Port::reserve(),
+            sandbox,
+            kubebus,
+            suggestions: Vec::new(),
+        }
+    }
+
+    pub fn console_url(&self) -> String {
+        format!("http://{}", self.console)
     }
 
     /// Announces a scene.
@@ -90,7 +103,7 @@ impl Stage {
     fn print_guide(&self) {
         let tools = self.sandbox.tool_dirs().iter().map(PathBuf::as_path);
         let path: Vec<_> = self.kubebus.parent().into_iter().chain(tools).map(quoted).collect();
-        println!("\nThe cluster is up. In another terminal:\n");
+        println!("\nThe cluster is up, and its console is at {}. In another terminal:\n", self.console_url());
         println!("  export KUBECONFIG={}", quoted(self.sandbox.kubeconfig()));
         println!("  export NATS_URL={}", self.sandbox.nats_url());
         println!("  export PATH={}:\"$PATH\"", path.join(":"));

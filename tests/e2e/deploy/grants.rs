@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use kubebus_sandbox::{eventually, eventually_eq, is_ready};
+use kubebus_sandbox::{eventually, eventually_eq, http_get, is_ready};
 use serde_json::json;
 
 use super::install::dry_run_pod;
@@ -110,6 +110,18 @@ pub async fn the_operator_is_answered(it: &mut Installation) {
     succeeds(it, &["doctor"]).await;
     assert!(succeeds(it, &["status"]).await.contains("pps-reconciler"));
     assert!(succeeds(it, &["why", "node/node-0"]).await.contains("lease-renewer"));
+    succeeds(it, &["retry", "lease-renewer", "node-0"]).await;
+    assert!(succeeds(it, &["audit", "nodes"]).await.contains("lease-renewer"));
+    for (path, part) in
+        [("", "No problems"), ("audit?kind=no", "node-0"), ("object?kind=Node&name=node-0", "lease-renewer")]
+    {
+        let page = async || http_get(&format!("http://{}/{path}", it.console)).await;
+        eventually(&format!("the console's /{path}"), async || {
+            page().await.ok().filter(|page| page.contains(part))
+        })
+        .await;
+    }
+    assert!(!it.release.all(&["Service"]).any(|service| service["metadata"]["name"] == "kubebus-console"));
     let tail = it.kubebus("operator", &["tail", "nodes"]).spawn();
     tail.logged("following Node").await;
     it.sandbox.api().patch("v1", "Node", "node-1", json!({"metadata": {"labels": {"a": "b"}}})).await;

@@ -19,6 +19,7 @@ pub struct Installation {
     /// Everything that the services exported over OTLP.
     pub telemetry: Arc<Mutex<Vec<u8>>>,
     _collector: AbortOnDropHandle<std::io::Result<()>>,
+    pub console: Port,
     _webhook: Port,
     pub sandbox: Sandbox,
 }
@@ -37,11 +38,13 @@ impl Installation {
         let collector = AbortOnDropHandle::new(tokio::spawn(axum::serve(listener, collect).into_future()));
 
         let nats = release.start_nats(&sandbox).await;
+        let console = Port::reserve();
         let mut services = Vec::new();
         for workload in release.all(&["Deployment", "DaemonSet"]) {
             let component = text(&workload["metadata"]["labels"]["app.kubernetes.io/component"]);
             let launch = (release.launch(&sandbox, component, &nats.url).await)
                 .env("KUBEBUS_WEBHOOK_ADDR", webhook.to_string())
+                .env("KUBEBUS_CONSOLE_ADDR", console.to_string())
                 .env("KUBEBUS_LOG", "info,kubebus=debug")
                 .env("OTEL_EXPORTER_OTLP_ENDPOINT", &endpoint);
             services.push(launch.spawn());
@@ -54,7 +57,16 @@ impl Installation {
         api.create_nodes("node", 2).await;
         api.apply_yaml(&std::fs::read_to_string(source("tests/e2e/deploy/objects.yaml")).unwrap()).await;
         eventually_eq("Ready nodes", 2, async || api.ready_nodes().await).await;
-        Self { release, nats, services, telemetry, _collector: collector, _webhook: webhook, sandbox }
+        Self {
+            release,
+            nats,
+            services,
+            telemetry,
+            _collector: collector,
+            console,
+            _webhook: webhook,
+            sandbox,
+        }
     }
 
     /// Prepares `kubebus ARGS` with the NATS user of `user`, and no Kubernetes credentials.

@@ -18,3 +18,4 @@ subscriptions:
     fields: [data]
     maxMib: 8
     reader: true
+console: {enabled: true}

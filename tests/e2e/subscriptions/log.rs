@@ -200,7 +200,7 @@ pub async fn ten_thousand_changes_are_as_many_events(rig: &mut Rig) {
         assert!(data["before"] == *before && data["merged"] == false, "{event}");
         let is_update = event["type"] == "io.kubebus.updated";
         let expected = usize::from(is_update) * if data["name"] == "remade" { 2 } else { 1 };
-assert_eq!(data["changed"].as_array().unwrap().len(), expected, "{event}");
+        assert_eq!(data["changed"].as_array().unwrap().len(), expected, "{event}");
     }
     let of = |name: &str| events.iter().filter(|event| event["data"]["name"] == name).count();
     assert_eq!([of("remade"), of("hot"), of("pod-9")], [1000, 5000, 1000]);

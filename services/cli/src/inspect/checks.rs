@@ -1,11 +1,12 @@
 //! What `kubebus doctor` makes of the facts on the bus.
 
-use std::{collections::BTreeSet, time::Duration};
+use std::time::Duration;
 
 use async_nats::jetstream::stream::{Info, PeerInfo, StorageType};
 use kubebus_protocol::{
-    Finding,
+    Finding, HeldBy,
     feed::{DID_YOU_MEAN, DOES_NOT_FIT},
+    keys::{KEYS, LASTING, State as KeyState, Trouble},
     member::{FAILING, IMPAIRED},
     shard::SHARDS,
 };
@@ -13,7 +14,7 @@ use serde_json::Value;
 
 use super::{
     count,
-    print::mib,
+    print::{age, mib},
     snapshot::{CORE, FeedStatus, Replica, Service, Snapshot, State},
     streams::Streams,
     subscriptions::Subscription,
@@ -23,15 +24,13 @@ use super::{
 const ENOUGH_PAYLOAD: usize = 2_000_000;
 /// A follower is often a message behind, so only one that is also unheard for this long counts as lost.
 const UNHEARD: Duration = Duration::from_secs(5);
+/// A key that has failed or waited for this long will hardly mend by itself.
+const STUCK: Duration = Duration::from_secs(60);
 /// Messages that a reader may be behind by in an ordinary burst.
 const TOLERABLE_LAG: u64 = 10_000;
 
-/// The first few of some names.
 fn some<'a>(names: impl IntoIterator<Item = &'a String>) -> Option<String> {
-    let names = Vec::from_iter(BTreeSet::from_iter(names).into_iter().map(String::as_str));
-    let (first, rest) = names.split_at(names.len().min(3));
-    let more = if rest.is_empty() { String::new() } else { format!(" and {} more", rest.len()) };
-    (!first.is_empty()).then(|| first.join(", ") + &more)
+    super::some(names, 3)
 }
 
 fn infos(streams: &Streams) -> impl Iterator<Item = &Info> {
@@ -128,31 +127,20 @@ fn or_ok(findings: Vec<Finding>, area: &str, message: String) -> Vec<Finding> {
 
 pub fn system(snapshot: &Snapshot) -> Vec<Finding> {
     let running = snapshot.services.iter().filter(|service| service.running().count() > 0).count();
-    let services = snapshot.services.iter().filter_map(|found| service(found, &snapshot.cluster));
-    let services = services.chain(snapshot.services.iter().flat_map(replica_troubles)).collect();
+    let services = snapshot.services.iter().flat_map(|service| of_service(snapshot, service));
+    let unnamed = snapshot.guards.holds.keys().filter(|worker| snapshot.named(worker.as_str()).is_err());
+    let services = services.chain(unnamed.flat_map(|worker| guards(snapshot, worker.as_str())));
+    let (services, rights) = services.partition(|finding| finding.area == "services");
     let mut findings = or_ok(services, "services", format!("{} running", count(running, "service")));
-    // An eviction takes a feed's readers along with its stream.
-    let is_wanted = |feed: &&FeedStatus| !feed.readers.is_empty() || feed.detail.contains(DOES_NOT_FIT);
-    let wanted = Vec::from_iter(snapshot.feeds.iter().filter(is_wanted));
+    findings.extend::<Vec<_>>(rights);
+    let wanted = Vec::from_iter(snapshot.feeds.iter().filter(|feed| feed.is_wanted()));
     let feeds = wanted.iter().copied().filter_map(feed).collect();
     findings.extend(or_ok(feeds, "feeds", format!("{} in use and up to date", count(wanted.len(), "feed"))));
     findings.extend(snapshot.subscriptions.iter().flat_map(Subscription::findings));
-    findings.extend(snapshot.services.iter().flat_map(refusals));
 
-    let guards = &snapshot.guards;
-    findings.extend(guards.holds.iter().map(|(worker, hold)| {
-        Finding::warning(
-            "services",
-            format!("{worker} is {hold}"),
-            format!("when it is safe, run `kubebus resume {worker}`"),
-        )
-    }));
-    findings.extend(guards.fights.iter().map(|fight| {
-        Finding::warning("services", fight.to_string(), "leave those fields to one of the two controllers")
-    }));
-    if !guards.problem.is_empty() {
+    if !snapshot.guards.problem.is_empty() {
         let fix = "let the writer get, create and patch the ConfigMap kubebus-holds in its --holds-namespace";
-        findings.push(Finding::problem("rbac", &guards.problem, fix));
+        findings.push(Finding::problem("rbac", &snapshot.guards.problem, fix));
     }
     findings.extend(snapshot.pools.iter().filter(|pool| !pool.problem.is_empty()).map(|pool| {
         let fix = format!("check that leader-pool may get, create and patch the Lease {}", pool.lease);
@@ -166,6 +154,58 @@ pub fn system(snapshot: &Snapshot) -> Vec<Finding> {
         )
     }));
     findings
+}
+
+/// Everything that the bus shows to be wrong with one service.
+pub fn of_service(snapshot: &Snapshot, found: &Service) -> Vec<Finding> {
+    let keys = key_troubles(found).filter_map(|(message, oldest)| {
+        let name = &found.name;
+        let fix = match oldest.state {
+            KeyState::Hot => format!("if it undoes its own writes, correct {name}; `kubebus why` on the object shows them"),
+            _ => format!("`kubebus keys {name}` has each cause; once that is mended, `kubebus retry {name}` saves the wait"),
+        };
+        match Duration::from_secs(oldest.seconds) {
+            _ if oldest.state == KeyState::Hot => Some(Finding::warning("services", message, fix)),
+            lasted if lasted >= STUCK => Some(Finding::problem("services", message, fix)),
+            lasted => (lasted >= LASTING).then(|| Finding::warning("services", message, fix)),
+        }
+    });
+    let own = service(found, &snapshot.cluster).into_iter().chain(replica_troubles(found));
+    own.chain(keys).chain(guards(snapshot, &found.name)).chain(refusals(found)).collect()
+}
+
+/// For each state that a worker has keys in: a sentence about them, and the one that has been so for longest.
+pub fn key_troubles(Service { name, keys, .. }: &Service) -> impl Iterator<Item = (String, &Trouble)> {
+    KeyState::ALL.into_iter().filter_map(move |state| {
+        let oldest = keys.oldest.iter().find(|trouble| trouble.state == state)?;
+        let others = keys.count(state).saturating_sub(1);
+        let which =
+            if others == 0 { oldest.key.clone() } else { format!("{} and {others} more", oldest.key) };
+        let how = match state {
+            KeyState::Failing => "keeps failing for",
+            KeyState::Hot => "keeps writing for",
+            _ => "cannot go on with",
+        };
+        Some((format!("{name} {how} {which}, since {} ago: {}", age(oldest.seconds), oldest.why), oldest))
+    })
+}
+
+fn guards(snapshot: &Snapshot, worker: &str) -> Vec<Finding> {
+    let holds = snapshot.guards.holds.iter().filter(|(held, _)| held.as_str() == worker).map(|(_, hold)| {
+        let message = format!("{worker} is {hold}");
+        let resume = format!("when it is safe, run `kubebus resume {worker}`");
+        match hold.by {
+            HeldBy::Breaker => Finding::problem(
+                "services",
+                message,
+                format!("`kubebus audit --worker {worker} --verb delete` lists what went; {resume}"),
+            ),
+            _ => Finding::warning("services", message, resume),
+        }
+    });
+    let fights = snapshot.guards.fights.iter().filter(|fight| fight.worker.as_str() == worker);
+    let fix = "leave those fields to one of the two controllers";
+    holds.chain(fights.map(|fight| Finding::warning("services", fight.to_string(), fix))).collect()
 }
 
 fn service(service: &Service, cluster: &str) -> Option<Finding> {
@@ -213,17 +253,15 @@ fn replica_troubles(service: &Service) -> impl Iterator<Item = Finding> {
                 "check the server that it names, and any proxy on the way",
             ),
         });
-        let failing = details.get(FAILING).map(|keys| {
-            let fix =
-                "its log has each cause; for `conflict`, find what keeps changing the object, and for `timeout` or \
-                 `busy`, check webhooks and flow control";
-            Finding::warning("services", format!("{name} keeps failing for {keys}"), fix)
+        // A runtime from before `kubebus keys` has only this sentence.
+        let failing = details.get(FAILING).filter(|_| !details.contains_key(KEYS)).map(|keys| {
+            Finding::warning("services", format!("{name} keeps failing for {keys}"), "its log has each cause")
         });
         impaired.into_iter().chain(failing)
     })
 }
 
-fn feed(feed: &FeedStatus) -> Option<Finding> {
+pub fn feed(feed: &FeedStatus) -> Option<Finding> {
     let message = format!("feed {} is {}: {}", feed.name(), feed.state, feed.detail);
     // The watcher checks the kinds of the built-in workers, some of which are optional.
     let is_outside =
@@ -255,18 +293,25 @@ fn feed(feed: &FeedStatus) -> Option<Finding> {
 
 /// Refusals that trying again does not mend. They also cover workers whose needs the writer does not know.
 fn refusals(service: &Service) -> impl Iterator<Item = Finding> {
-    let fixes = [
-        ("forbidden", "`kubebus why` on its objects, or its log, names the missing right or the webhook"),
-        ("not-allowed", "add the kind that its log names to the writer's --allow-kinds"),
-    ];
-    fixes.into_iter().filter_map(|(code, fix)| {
-        let writes = count(usize::try_from(*service.last_minute.refusals.get(code)?).ok()?, "write");
-        Some(Finding::warning(
+    let Service { name, last_minute, .. } = service;
+    let refused = |code| {
+        let writes = count(usize::try_from(*last_minute.refusals.get(code)?).ok()?, "write");
+        Some(format!("{name} had {writes} refused as {code} in the last minute"))
+    };
+    let forbidden = refused("forbidden").map(|message| match &last_minute.lacks {
+        Some(right) => {
+            Finding::problem("rbac", format!("{message}: {right}"), "bind a role with that rule to that user")
+        }
+        None => Finding::warning(
             "rbac",
-            format!("{} had {writes} refused as {code} in the last minute", service.name),
-            fix,
-        ))
-    })
+            message,
+            format!("`kubebus audit --worker {name} --refused` names the policy or the webhook"),
+        ),
+    });
+    let not_allowed = refused("not-allowed").map(|message| {
+        Finding::problem("rbac", message, "add the kind that its log names to the writer's --allow-kinds")
+    });
+    forbidden.into_iter().chain(not_allowed)
 }
 
 #[cfg(test)]
@@ -326,6 +371,26 @@ mod tests {
             vec![FeedStatus { state: "syncing", detail: DOES_NOT_FIT.into(), ..FeedStatus::default() }];
         let findings = system(&Snapshot { feeds, ..Snapshot::default() });
         assert!(findings.iter().any(|found| found.level == Level::Warning && found.area == "feeds"));
+    }
+
+    #[test]
+    fn a_key_is_a_warning_after_ten_seconds_and_a_problem_after_a_minute_unless_it_is_only_hot() {
+        let level = |state: &str, seconds: u64| {
+            let keys = json!({state: 1, "oldest": [{"key": "k", "state": state, "seconds": seconds}]});
+            let service = Service {
+                name: "w".into(),
+                keys: serde_json::from_value(keys).unwrap(),
+                ..Service::default()
+            };
+            of_service(&Snapshot::default(), &service).first().map(|finding| finding.level)
+        };
+        for state in ["failing", "waiting"] {
+            assert_eq!(
+                [9, 10, 59, 60].map(|seconds| level(state, seconds)),
+                [None, Some(Level::Warning), Some(Level::Warning), Some(Level::Problem)]
+            );
+        }
+        assert_eq!([1, 600].map(|seconds| level("hot", seconds)), [Some(Level::Warning); 2]);
     }
 
     #[test]

@@ -6,7 +6,7 @@ use kubebus_bus::{Bus, Error as BusError};
 use kubebus_protocol::{Checkup, Finding, Grant, grant::GRANTS, inspect::Level};
 
 use super::{
-    Common, Format, checks, count,
+    Common, checks, count,
     print::Page,
     snapshot::{CORE, Snapshot},
     streams,
@@ -18,32 +18,45 @@ const AREAS: [&str; 8] =
 
 pub async fn run(common: Common) -> Result<ExitCode, Error> {
     let mut findings = Vec::new();
-    let examined = async { examine(&common.connect().await?, &mut findings).await }.await;
-    if let Err(error) = examined {
-        let fix = match error {
-            BusError::Config(_) => return Err(error.into()),
-            BusError::OldServer(_) => "upgrade nats-server to 2.12 or newer",
-            BusError::NoJetStream => "start nats-server with --jetstream",
-            BusError::Unauthorized { .. } => "correct the credentials in the --nats-* flags",
-            BusError::Unreachable { .. } | BusError::Nats(_) => {
-                "start NATS, or correct NATS_URL and the --nats-* flags; only a WebSocket port takes ws:// or wss://"
-            }
-            _ => "check that most NATS servers are up, and that this user may call $JS.API",
-        };
-        findings.push(Finding::problem("nats", error.to_string(), fix));
+    let examined = async {
+        let bus = common.connect().await?;
+        if let Some(snapshot) = examine_bus(&bus, &mut findings).await? {
+            findings.extend(examine_cluster(&bus, &snapshot).await);
+        }
+        Ok(())
+    };
+    match examined.await {
+        Err(error @ BusError::Config(_)) => return Err(error.into()),
+        examined => findings.extend(examined.err().as_ref().map(out_of_reach)),
     }
     findings.sort_by_key(|finding| AREAS.iter().position(|area| *area == finding.area));
-    if common.output == Format::Json { Page::json(&findings)? } else { page(&findings) }.print()?;
+    common.output.print(&findings, || page(&findings))?;
     let healthy = findings.iter().all(|finding| finding.level != Level::Problem);
     Ok(if healthy { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
-async fn examine(bus: &Bus, findings: &mut Vec<Finding>) -> Result<(), BusError> {
+/// The finding for a NATS that cannot be used.
+pub fn out_of_reach(error: &BusError) -> Finding {
+    let fix = match error {
+        BusError::OldServer(_) => "upgrade nats-server to 2.12 or newer",
+        BusError::NoJetStream => "start nats-server with --jetstream",
+        BusError::Unauthorized { .. } => "correct the credentials in the --nats-* flags",
+        BusError::Disconnected => "start NATS, or mend the network to it",
+        BusError::Unreachable { .. } | BusError::Nats(_) => {
+            "start NATS, or correct NATS_URL and the --nats-* flags; only a WebSocket port takes ws:// or wss://"
+        }
+        _ => "check that most NATS servers are up, and that this user may call $JS.API",
+    };
+    Finding::problem("nats", error.to_string(), fix)
+}
+
+/// Adds what NATS and the state on it show. It gives no snapshot if the server is cut off.
+pub async fn examine_bus(bus: &Bus, findings: &mut Vec<Finding>) -> Result<Option<Snapshot>, BusError> {
     let server = bus.client().server_info();
     findings.push(Finding::ok("nats", format!("NATS {} has JetStream", server.version)));
     findings.push(checks::payload(server.max_payload));
     let streams = match streams::list(bus).await {
-        Err(error) if server.cluster.is_some() => {
+        Err(error) if server.cluster.is_some() && !matches!(error, BusError::Disconnected) => {
             let name = &server.server_name;
             let message = format!(
                 "the NATS server {name} is cut off from its peers, or most of them are down: {error}"
@@ -53,7 +66,7 @@ async fn examine(bus: &Bus, findings: &mut Vec<Finding>) -> Result<(), BusError>
                 message,
                 "mend its routes, or check that this user may call $JS.API",
             ));
-            return Ok(());
+            return Ok(None);
         }
         streams => streams?,
     };
@@ -68,6 +81,11 @@ async fn examine(bus: &Bus, findings: &mut Vec<Finding>) -> Result<(), BusError>
     let snapshot = Snapshot::read(bus, &streams).await;
     findings.extend(checks::audit(&bus.subjects().audit_stream(), &streams, &snapshot));
     findings.extend(checks::system(&snapshot));
+    Ok(Some(snapshot))
+}
+
+/// What only the watcher and the writer can find out, since it takes calls to the API server.
+pub async fn examine_cluster(bus: &Bus, snapshot: &Snapshot) -> Vec<Finding> {
     let running = snapshot.services.iter().filter(|service| service.running().count() > 0);
     let workers = running.filter(|service| {
         !CORE.contains(&service.name.as_str()) && snapshot.subscription(&service.name).is_err()
@@ -81,9 +99,7 @@ async fn examine(bus: &Bus, findings: &mut Vec<Finding>) -> Result<(), BusError>
     };
     let (kinds, rights) =
         tokio::join!(ask("watcher", "crds", "CRDs and webhooks"), ask("writer", "rbac", "RBAC"));
-    findings.extend(kinds.into_iter().chain(rights));
-    findings.extend(declared_rights(bus, &snapshot).await);
-    Ok(())
+    [kinds, rights, declared_rights(bus, snapshot).await].concat()
 }
 
 /// Has the writer check the rights that workers declare in their code.

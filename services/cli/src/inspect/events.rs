@@ -2,10 +2,10 @@
 
 use std::process::ExitCode;
 
-use kubebus_bus::{Bus, Error as BusError};
-use kubebus_protocol::{Name, guard::OPERATOR, names::token};
+use kubebus_bus::Error as BusError;
+use kubebus_protocol::{Name, names::token};
 
-use super::{print::Page, snapshot::Snapshot, span::Span};
+use super::{Common, Format, print::Page, selection::Scope, snapshot::Snapshot, span::Span};
 use crate::Error;
 
 #[derive(clap::Args)]
@@ -13,30 +13,29 @@ use crate::Error;
 pub struct Options {
     /// The subscription's name
     name: Name,
-    /// Only this namespace, and gaps [default: all]
-    #[arg(short, long, env = "KUBEBUS_NAMESPACE", value_name = "NAME")]
-    namespace: Option<Name>,
-    /// Every namespace, even if one is given
-    #[arg(short = 'A', long, env = "KUBEBUS_ALL_NAMESPACES")]
-    all_namespaces: bool,
+    #[command(flatten)]
+    scope: Scope,
     #[command(flatten)]
     span: Span,
     #[command(flatten)]
-    bus: kubebus_bus::Options,
+    common: Common,
 }
 
-pub async fn run(Options { name, namespace, all_namespaces, span, bus }: Options) -> Result<ExitCode, Error> {
-    let bus = Bus::connect_once(&bus, OPERATOR).await?;
+pub async fn run(Options { name, scope, span, common }: Options) -> Result<ExitCode, Error> {
+    let bus = common.connect().await?;
     let stream = bus.subjects().log_stream(&name);
     if let Err(BusError::NoStream) = bus.stream_state(&stream).await {
         Snapshot::now(&bus).await?.subscription(name.as_str())?;
     }
     let prefix = bus.subjects().log_prefix(&name);
     // A gap has no namespace, and nor has an object of a kind that is not namespaced.
-    let namespaces =
-        namespace.iter().filter(|_| !all_namespaces).flat_map(|namespace| [namespace.as_str(), ""]);
+    let namespaces = [scope.namespace(), ""].into_iter().filter(|_| !scope.namespace().is_empty());
     let filters = namespaces.map(|namespace| format!("{prefix}*.{}.*", token(namespace))).collect();
     span.read(&bus, stream, filters, |event| {
+        if common.output == Format::Yaml {
+            let event: serde_json::Value = serde_json::from_slice(&event.payload)?;
+            return Ok(Format::Yaml.print_one(&event, Page::default)?);
+        }
         let mut page = Page::default();
         page.line(String::from_utf8_lossy(&event.payload));
         Ok(page.print()?)

@@ -1,33 +1,43 @@
 //! The commands that look into a running system. They need the bus and nothing else.
 
-mod checks;
-mod doctor;
+pub mod audit;
+pub mod causes;
+pub mod checks;
+pub mod doctor;
 mod events;
+pub mod keys;
 pub mod print;
 mod record;
+pub mod selection;
 pub mod snapshot;
-mod span;
+pub mod span;
 mod status;
 mod streams;
-mod subscriptions;
+pub mod subscriptions;
 mod tail;
 mod why;
 
-use std::{io::ErrorKind, process::ExitCode};
+use std::{collections::BTreeSet, io::ErrorKind, process::ExitCode};
 
 use kubebus_bus::Bus;
 use kubebus_protocol::{
-    Name,
     guard::OPERATOR,
     inspect::{Kind, Lookup},
 };
 
+use self::print::Format;
 use crate::Error;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
     /// Show services, feeds, pools, writes and refusals
     Status(status::Options),
+    /// List a worker's keys that are failing, waiting or hot
+    Keys(keys::Options),
+    /// Run a worker's failing and waiting keys now, or one key
+    Retry(keys::Retry),
+    /// List the writes and refusals of every worker, or print what was deleted
+    Audit(audit::Options),
     /// Print the changes of a kind as they happen
     Tail(tail::Options),
     /// Explain the recent writes to an object
@@ -56,13 +66,6 @@ pub struct Common {
     bus: kubebus_bus::Options,
 }
 
-#[derive(Clone, Copy, Default, PartialEq, clap::ValueEnum)]
-enum Format {
-    #[default]
-    Text,
-    Json,
-}
-
 impl Common {
     async fn connect(&self) -> Result<Bus, kubebus_bus::Error> {
         Bus::connect_once(&self.bus, OPERATOR).await
@@ -73,6 +76,9 @@ impl Common {
 pub async fn run(command: Command, cli: fn() -> clap::Command) -> Result<ExitCode, Error> {
     let result = match command {
         Command::Status(options) => status::run(options).await,
+        Command::Keys(options) => keys::run(options).await,
+        Command::Retry(options) => keys::retry(options).await,
+        Command::Audit(options) => audit::run(options).await,
         Command::Tail(options) => tail::run(options).await,
         Command::Why(options) => why::run(options).await,
         Command::Events(options) => events::run(options).await,
@@ -100,12 +106,15 @@ fn no_such_kind(spelling: &str) -> Error {
     format!("the cluster has no kind {spelling:?}; `kubectl api-resources` lists them").into()
 }
 
-/// A namespace flag's value, or the empty text.
-fn text_of(namespace: &Option<Name>) -> &str {
-    namespace.as_ref().map_or("", Name::as_str)
-}
-
 /// `n` things, such as `1 replica` or `2 replicas`.
 pub fn count(n: usize, thing: &str) -> String {
     format!("{n} {thing}{}", if n == 1 { "" } else { "s" })
+}
+
+/// The first few of some names.
+pub fn some(names: impl IntoIterator<Item: AsRef<str>>, most: usize) -> Option<String> {
+    let names = Vec::from_iter(BTreeSet::from_iter(names.into_iter().map(|name| name.as_ref().to_owned())));
+    let (first, rest) = names.split_at(names.len().min(most));
+    let more = if rest.is_empty() { String::new() } else { format!(" and {} more", rest.len()) };
+    (!first.is_empty()).then(|| first.join(", ") + &more)
 }

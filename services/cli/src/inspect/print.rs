@@ -61,6 +61,37 @@ pub fn fields(diff: &Diff) -> Vec<String> {
     lines.chain((diff.omitted > 0).then(|| format!("and {} more", diff.omitted))).collect()
 }
 
+#[derive(Clone, Copy, Default, PartialEq, clap::ValueEnum)]
+pub enum Format {
+    #[default]
+    #[value(alias = "wide")]
+    Text,
+    Json,
+    Yaml,
+}
+
+impl Format {
+    /// Prints a command's whole result.
+    pub fn print(self, value: &impl Serialize, text: impl FnOnce() -> Page) -> io::Result<()> {
+        match self {
+            Self::Text => text(),
+            Self::Json => Page::json(value)?,
+            Self::Yaml => Page::yaml(value)?,
+        }
+        .print()
+    }
+
+    /// Prints one of a stream of results: a line of JSON, or a YAML document.
+    pub fn print_one(self, value: &impl Serialize, text: impl FnOnce() -> Page) -> io::Result<()> {
+        match self {
+            Self::Text => text(),
+            Self::Json => Page::json_line(value)?,
+            Self::Yaml => Page(format!("---\n{}", Page::yaml(value)?.0)),
+        }
+        .print()
+    }
+}
+
 /// Lines that are safe to print.
 #[derive(Default)]
 pub struct Page(String);
@@ -71,6 +102,13 @@ impl Page {
         let mut page = Self::default();
         serde_json::to_string_pretty(value)?.lines().for_each(|line| page.line(line));
         Ok(page)
+    }
+
+    /// A YAML document. One that would have an active character is written as JSON, which is YAML too, since an
+    /// escape means something only in some styles of YAML.
+    pub fn yaml(value: &impl Serialize) -> io::Result<Self> {
+        let text = serde_saphyr::to_string(&serde_json::to_value(value)?).map_err(io::Error::other)?;
+        if text.contains(|c| c != '\n' && is_active(c)) { Self::json(value) } else { Ok(Self(text)) }
     }
 
     /// JSON on one line, for a stream of values.
@@ -127,6 +165,17 @@ mod tests {
         page.table(["A", "B"], [[HOSTILE.into(), String::new()]]);
         assert_eq!(page.text().lines().count(), 4);
         assert!(!page.text().chars().any(|c| c != '\n' && is_active(c)));
+    }
+
+    #[test]
+    fn yaml_has_no_active_characters_and_reads_back_the_same() {
+        for text in
+            [HOSTILE, "a\u{202e}b", "two\n  lines \n\n", "no", "010", "", "a: b #c", &"long text ".repeat(30)]
+        {
+            let page = Page::yaml(&json!({"k": [text]})).unwrap();
+            assert!(!page.text().chars().any(|c| c != '\n' && is_active(c)));
+            assert_eq!(serde_saphyr::from_str::<Value>(page.text()).unwrap(), json!({"k": [text]}));
+        }
     }
 
     #[test]

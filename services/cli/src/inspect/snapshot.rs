@@ -6,15 +6,19 @@ use futures::StreamExt;
 use kubebus_bus::{Bucket, Bus, Error, StreamInfo};
 use kubebus_protocol::{
     ClaimEntry, Feed, Mark, MemberEntry, MemberState, Name, codec,
-    feed::STALL_AFTER,
+    feed::{DOES_NOT_FIT, STALL_AFTER},
     guard::Report,
     inspect::{TRAFFIC, Traffic},
+    keys::{KEYS, Summary},
     member::{CLAIM_PREFIX, IMPAIRED, MEMBER_PREFIX},
+    pool,
+    shard::{SHARDS, claim_name},
 };
 use kubebus_runtime::election::PoolStatus;
 use serde::Serialize;
 
 use super::{
+    some,
     streams::{self, Streams},
     subscriptions::Subscription,
 };
@@ -41,7 +45,11 @@ pub struct Service {
     pub replicas: Vec<Replica>,
     /// How many shards are owned by replicas that are not silent; `None` for a service that has none.
     pub shards: Option<usize>,
+    /// The id of each shard's owner, by its number; empty for one that has none.
+    #[serde(skip)]
+    pub owners: Vec<String>,
     pub last_minute: Traffic,
+    pub keys: Summary,
 }
 
 #[derive(Serialize)]
@@ -73,10 +81,24 @@ pub struct FeedStatus {
     pub state: &'static str,
     pub detail: String,
     pub objects: u64,
+    /// It counts from when the watcher took the feed, so only its growth means anything.
+    #[serde(skip)]
+    pub changes: u64,
     pub mark_age_seconds: Option<f64>,
     /// The messages that its slowest reader has yet to be sent.
     pub lag: u64,
     pub readers: Vec<String>,
+}
+
+impl State {
+    pub fn word(self) -> &'static str {
+        match self {
+            Self::Active => "active",
+            Self::Cold => "cold",
+            Self::Silent => "silent",
+            Self::Shadow => "shadow",
+        }
+    }
 }
 
 impl Service {
@@ -90,6 +112,11 @@ impl Service {
 }
 
 impl FeedStatus {
+    /// An eviction takes a feed's readers along with its stream.
+    pub fn is_wanted(&self) -> bool {
+        !self.readers.is_empty() || self.detail.contains(DOES_NOT_FIT)
+    }
+
     pub fn name(&self) -> String {
         format!("{}{}", self.feed, if self.feed.metadata_only { " (metadata)" } else { "" })
     }
@@ -106,15 +133,42 @@ impl Snapshot {
         Ok(Self::read(bus, &streams::list(bus).await?).await)
     }
 
+    /// As [`Self::now`], without feeds and subscriptions, which take longer to read.
+    pub async fn of_services(bus: &Bus) -> Result<Self, Error> {
+        Ok(Self::read(bus, &streams::buckets(bus).await?).await)
+    }
+
+    /// The service of that name, or an error that names those which exist.
+    pub fn named(&self, name: &str) -> Result<&Service, String> {
+        self.services.iter().find(|found| found.name == name).ok_or_else(|| {
+            let names = some(self.services.iter().map(|found| &found.name), 20).unwrap_or_default();
+            format!("nothing named {name} has run lately; there are {names}")
+        })
+    }
+
+    /// As [`Self::named`], if it has a replica.
+    pub fn running(&self, name: &str) -> Result<&Service, String> {
+        Some(self.named(name)?)
+            .filter(|found| found.running().count() > 0)
+            .ok_or(format!("no replica of {name} is running"))
+    }
+
+    /// Leaves only one service, with its feeds, its subscription, its hold and its fights.
+    pub fn narrow(&mut self, name: &str) {
+        self.services.retain(|service| service.name == name);
+        self.feeds.retain(|feed| name == "watcher" || feed.readers.iter().any(|reader| reader == name));
+        self.subscriptions.retain(|subscription| subscription.name == name);
+        self.pools.retain(|pool| name == pool::SERVICE || name.strip_prefix("pool-") == Some(&pool.pool));
+        self.guards.holds.retain(|worker, _| name == "writer" || worker.as_str() == name);
+        self.guards.fights.retain(|fight| name == "writer" || fight.worker.as_str() == name);
+    }
+
     /// The subscription of that name, or an error that names those which exist.
     pub fn subscription(&self, name: &str) -> Result<&Subscription, String> {
         self.subscriptions.iter().find(|found| found.name == name).ok_or_else(|| {
-            let names = Vec::from_iter(self.subscriptions.iter().map(|found| found.name.as_str())).join(", ");
-            let hint = if names.is_empty() {
-                "`kubebus subscribe` makes one".into()
-            } else {
-                format!("there are {names}")
-            };
+            let names = some(self.subscriptions.iter().map(|found| &found.name), 20);
+            let hint =
+                names.map_or("`kubebus subscribe` makes one".into(), |names| format!("there are {names}"));
             format!("there is no subscription named {name}; {hint}")
         })
     }
@@ -223,7 +277,16 @@ async fn service(bus: &Bus, stream: &StreamInfo, name: &Name) -> Result<Option<S
     }
     if claims.iter().any(|claim| claim.key.starts_with("claim.shard-")) {
         service.shards = Some(service.running().map(|replica| replica.claims).sum());
+        let owner = |shard| {
+            let key = format!("{CLAIM_PREFIX}{}", claim_name(shard));
+            let position = claims.iter().position(|claim| claim.key == key)?;
+            service.running().find(|replica| replica.id == owners[position]).map(|replica| replica.id.clone())
+        };
+        service.owners = (0..SHARDS).map(|shard| owner(shard).unwrap_or_default()).collect();
     }
+    let summaries =
+        service.running().filter_map(|replica| serde_json::from_str(replica.details.get(KEYS)?).ok());
+    Vec::from_iter(summaries).into_iter().for_each(|summary| service.keys.add(summary));
     Ok((!members.is_empty()).then_some(service))
 }
 
@@ -245,6 +308,7 @@ async fn feed(bus: &Bus, stream: &StreamInfo, feed: Feed) -> Result<FeedStatus, 
         state,
         detail,
         objects: mark.objects,
+        changes: mark.changes,
         mark_age_seconds: age.map(|age| age.as_millis() as f64 / 1000.0),
         lag: readers.values().copied().max().unwrap_or(0),
         readers: readers.into_keys().collect(),

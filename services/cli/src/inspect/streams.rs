@@ -10,15 +10,24 @@ use serde_json::{Value, json};
 pub type Streams = Listing<StreamInfo>;
 
 pub async fn list(bus: &Bus) -> Result<Streams, Error> {
+    let mut all = matching(bus, &bus.subjects().scoped(">")).await?;
+    let buckets = buckets(bus).await?;
+    all.found.extend(buckets.found);
+    all.missing.extend(buckets.missing);
+    Ok(all)
+}
+
+pub async fn buckets(bus: &Bus) -> Result<Streams, Error> {
+    matching(bus, "$KV.>").await
+}
+
+async fn matching(bus: &Bus, subjects: &str) -> Result<Streams, Error> {
     let ours = bus.subjects().cluster_bucket();
     let is_ours = |name: &str| {
         let rest = name.trim_start_matches("KV_").strip_prefix(&ours);
         rest.is_some_and(|rest| rest.is_empty() || rest.starts_with('_'))
     };
-    let mut all = bus.list_streams(&bus.subjects().scoped(">")).await?;
-    let buckets = bus.list_streams("$KV.>").await?;
-    all.found.extend(buckets.found);
-    all.missing.extend(buckets.missing);
+    let mut all = bus.list_streams(subjects).await?;
     all.found.retain(|stream| is_ours(&stream.info.config.name));
     all.missing.retain(|name| is_ours(name));
     Ok(all)

@@ -5,12 +5,13 @@ use std::{
     process::ExitCode,
 };
 
+use futures::future::try_join_all;
 use jiff::Timestamp;
 use kubebus_bus::{
     Bus,
     feed::{Change, Sink, Status, feeds, follow},
 };
-use kubebus_protocol::{Diff, Feed, FeedState, Mark, Name, Op, Selector, Target, codec};
+use kubebus_protocol::{Diff, Feed, FeedState, Mark, Op, Selector, Target, codec};
 use serde::Serialize;
 use serde_json::Value;
 use tokio::sync::oneshot;
@@ -18,21 +19,18 @@ use tokio::sync::oneshot;
 use super::{
     Common, Format,
     print::{self, Page},
+    selection::{self, Objects, Scope},
 };
 use crate::Error;
 
 #[derive(clap::Args)]
 #[group(id = "tail")]
 pub struct Options {
-    /// A kind as kubectl takes it (po, pods, Pod, deployments.apps), or KIND/NAME for one object
-    #[arg(value_name = "KIND")]
-    kind: String,
-    /// Only this namespace [default: all]
-    #[arg(short, long, env = "KUBEBUS_NAMESPACE", value_name = "NAME")]
-    namespace: Option<Name>,
-    /// Every namespace, even if one is given
-    #[arg(short = 'A', long, env = "KUBEBUS_ALL_NAMESPACES")]
-    all_namespaces: bool,
+    /// Kinds and names as kubectl takes them: pods, pods,deploy, pod db-0 or pod/db-0
+    #[arg(required = true, value_name = "KIND [NAME]")]
+    objects: Vec<String>,
+    #[command(flatten)]
+    scope: Scope,
     /// Only objects whose labels match, before or after the change
     #[arg(short = 'l', long, env = "KUBEBUS_TAIL_SELECTOR", value_name = "SELECTOR")]
     selector: Option<Selector>,
@@ -40,31 +38,35 @@ pub struct Options {
     common: Common,
 }
 
-pub async fn run(
-    Options { kind, namespace, all_namespaces, selector, common }: Options,
-) -> Result<ExitCode, Error> {
-    let bus = common.connect().await?;
-    let (spelling, name) = kind.split_once('/').unwrap_or((&kind, ""));
-    let kinds = super::kinds(&bus, spelling)
+pub async fn run(options: Options) -> Result<ExitCode, Error> {
+    let chosen = selection::parse(&options.objects)?;
+    let bus = options.common.connect().await?;
+    try_join_all(chosen.into_iter().map(|objects| tail(&bus, objects, &options))).await?;
+    Ok(ExitCode::SUCCESS)
+}
+
+async fn tail(bus: &Bus, Objects { spelling, names }: Objects, options: &Options) -> Result<(), Error> {
+    let kinds = super::kinds(bus, &spelling)
         .await
         .map_err(|error| format!("cannot look up {spelling:?}: {error}"))?;
-    let kind = kinds.first().ok_or_else(|| super::no_such_kind(spelling))?;
-    let namespace = super::text_of(if kind.namespaced && !all_namespaces { &namespace } else { &None });
+    let kind = kinds.first().ok_or_else(|| super::no_such_kind(&spelling))?;
+    let namespace = if kind.namespaced { options.scope.namespace() } else { "" };
     let mut wanted = Feed::preferred(&kind.group, &kind.kind).namespace(namespace);
     if !kind.version.is_empty() {
         wanted.version.clone_from(&kind.version);
     }
-    let feed = shared(&bus, &wanted).await?;
-    let feed =
-        feed.unwrap_or_else(|| if name.is_empty() { wanted.clone() } else { wanted.clone().named(name) });
+    let feed = shared(bus, &wanted).await?.unwrap_or_else(|| match &names[..] {
+        [name] => wanted.clone().named(name),
+        _ => wanted.clone(),
+    });
 
     let (stop, stopped) = oneshot::channel();
-    let tracker =
-        Tracker { wanted, name: name.into(), selector: selector.unwrap_or_default(), ..Tracker::default() };
-    let mut printer =
-        Printer { tracker, format: common.output, word: "syncing", detail: String::new(), stop: Some(stop) };
+    let selector = options.selector.clone().unwrap_or_default();
+    let tracker = Tracker { wanted, names, selector, ..Tracker::default() };
+    let format = options.common.output;
+    let mut printer = Printer { tracker, format, word: "syncing", detail: String::new(), stop: Some(stop) };
     tokio::select! {
-        never = follow(&bus, &feed, &mut printer) => match never {},
+        never = follow(bus, &feed, &mut printer) => match never {},
         error = stopped => Err(error?),
     }
 }
@@ -107,25 +109,26 @@ struct Event {
     diff: Option<Diff>,
 }
 
-type Objects = BTreeMap<(String, String), Change>;
+type Versions = BTreeMap<(String, String), Change>;
 
 /// Turns a feed's messages into events. What exists at the start is no event.
 #[derive(Default)]
 struct Tracker {
     wanted: Feed,
-    name: String,
+    /// Empty for all.
+    names: Vec<String>,
     selector: Selector,
-    known: Option<Objects>,
-    loading: Option<Objects>,
+    known: Option<Versions>,
+    loading: Option<Versions>,
 }
 
 impl Tracker {
     fn change(&mut self, change: Change) -> Vec<Event> {
-        let admits = |wanted: &str, actual: &str| wanted.is_empty() || wanted == actual;
         let live = self.loading.is_none();
         let objects = self.loading.as_mut().or(self.known.as_mut());
         let Some(objects) = objects.filter(|_| {
-            admits(&self.wanted.namespace, &change.namespace) && admits(&self.name, &change.name)
+            ["", &change.namespace].contains(&self.wanted.namespace.as_str())
+                && (self.names.is_empty() || self.names.contains(&change.name))
         }) else {
             return Vec::new();
         };
@@ -207,10 +210,7 @@ impl Event {
 impl Printer {
     /// A slow reader blocks this, and with it the feed, which starts over if it falls too far behind.
     fn print(&mut self, events: Vec<Event>) {
-        let print = |event: &Event| match self.format {
-            Format::Json => Page::json_line(event)?.print(),
-            Format::Text => event.page().print(),
-        };
+        let print = |event: &Event| self.format.print_one(event, || event.page());
         if let Err(error) = events.iter().try_for_each(print) {
             self.fail(error.into());
         }
@@ -223,7 +223,7 @@ impl Printer {
 
 impl Sink for Printer {
     fn restart(&mut self) {
-        self.tracker.loading = Some(Objects::new());
+        self.tracker.loading = Some(Versions::new());
     }
 
     fn change(&mut self, change: Change) {
@@ -271,7 +271,7 @@ mod tests {
     }
 
     fn load(tracker: &mut Tracker, changes: &[Change]) -> Vec<String> {
-        tracker.loading = Some(Objects::new());
+        tracker.loading = Some(Versions::new());
         assert!(changes.iter().all(|change| tracker.change(change.clone()).is_empty()));
         tracker.loaded().iter().map(|event| format!("{} {}", event.event, event.target.name)).collect()
     }

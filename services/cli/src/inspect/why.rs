@@ -1,40 +1,35 @@
-//! `kubebus why`: an object's audit records, each followed back through the writes that caused it.
+//! `kubebus why`: the keys in trouble that concern an object, and then its writes with their [causes](super::causes).
 
-use std::{
-    collections::{BTreeSet, HashMap, hash_map::Entry},
-    process::ExitCode,
-    time::Duration,
+use std::{collections::BTreeSet, process::ExitCode, time::Duration};
+
+use kubebus_bus::{Bus, Error as BusError, feed::feeds, header};
+use kubebus_protocol::{
+    FeedState, Mark, Op, Target, Verb, audit::Record, codec, header::OP, inspect::Kind, names::token,
 };
-
-use jiff::SignedDuration;
-use kubebus_bus::{Bus, Replay};
-use kubebus_protocol::{Name, Target, Verb, audit::Record, codec, inspect::Kind, names::token};
-use serde::Serialize;
 
 use super::{
     Common, Format,
+    causes::{self, Explained, MAX_CHAIN},
+    keys,
     print::{self, Page},
+    selection::{self, Objects, Scope, spells},
+    snapshot::Snapshot,
+    span::Since,
 };
 use crate::Error;
 
-const MAX_CHAIN: usize = 8;
 /// How long the watcher is waited for when the records themselves show what a spelling means.
 const LOOKUP_TIME: Duration = Duration::from_secs(3);
-/// How long after a delete whose answer had no resourceVersion a deletion is put down to it.
-const DELETION_SEEN_WITHIN: SignedDuration = SignedDuration::from_secs(60);
+const MAX_KEYS: usize = 10;
 
 #[derive(clap::Args)]
 #[group(id = "why")]
 pub struct Options {
-    /// The object, with its kind as kubectl takes it: pod/web-0
-    #[arg(value_name = "KIND/NAME")]
-    object: String,
-    /// The name, if it is given apart from the kind
-    #[arg(hide = true)]
-    name: Option<String>,
-    /// Its namespace [default: default, else the only one with writes to that name]
-    #[arg(short, long, env = "KUBEBUS_NAMESPACE", value_name = "NAME")]
-    namespace: Option<Name>,
+    /// The object, as kubectl takes it: pod/web-0, or pod web-0. Without -n, it is the one in default, else the only one of that name
+    #[arg(required = true, num_args = 1..=2, value_name = "KIND/NAME")]
+    object: Vec<String>,
+    #[command(flatten)]
+    scope: Scope,
     /// Only writes to a field whose path contains this, such as readyReplicas
     #[arg(long, env = "KUBEBUS_WHY_FIELD", value_name = "TEXT")]
     field: Option<String>,
@@ -42,119 +37,126 @@ pub struct Options {
     #[arg(long, env = "KUBEBUS_WHY_LIMIT", default_value_t = 10, value_parser = clap::value_parser!(u16).range(1..), value_name = "N")]
     limit: u16,
     #[command(flatten)]
+    since: Since,
+    #[command(flatten)]
     common: Common,
 }
 
-#[derive(Serialize)]
-struct Explained {
-    #[serde(flatten)]
-    write: Record,
-    /// The write that made its cause, the one that made that one's cause, and so on.
-    caused_by: Vec<Record>,
-}
-
-pub async fn run(
-    Options { object, name, namespace, field, limit, common }: Options,
-) -> Result<ExitCode, Error> {
-    let (spelling, name) = match (object.split_once('/'), &name) {
-        (Some((kind, name)), None) if !kind.is_empty() && !name.is_empty() && !name.contains('/') => {
-            (kind, name)
-        }
-        (None, Some(name)) => (object.as_str(), name.as_str()),
+pub async fn run(Options { object, scope, field, limit, since, common }: Options) -> Result<ExitCode, Error> {
+    let chosen = selection::parse(&object)?;
+    let (spelling, name) = match &chosen[..] {
+        [Objects { spelling, names }] if names.len() == 1 => (spelling.as_str(), names[0].as_str()),
         _ => {
-            return Err(format!(
-                "{object:?} is not KIND/NAME; write it as pod/web-0, with any namespace after -n"
-            )
-            .into());
+            return Err(
+                format!("{:?} is not KIND/NAME; write one object, as pod/web-0", object.join(" ")).into()
+            );
         }
     };
     let bus = common.connect().await?;
-    let namespace = super::text_of(&namespace);
-    let named = records(&bus, bus.subjects().scoped(format_args!("audit.*.*.{}", token(name)))).await?;
+    let named =
+        match causes::records(&bus, bus.subjects().scoped(format_args!("audit.*.*.{}", token(name)))).await {
+            Err(BusError::NoStream) => {
+                print::remark(format_args!("there is no audit stream; see `kubebus doctor`"));
+                Vec::new()
+            }
+            records => records?,
+        };
     let kinds = tokio::select! {
         kinds = super::kinds(&bus, spelling) => kinds,
         () = tokio::time::sleep(LOOKUP_TIME), if named.iter().any(|write| spells(spelling, &write.target)) => Ok(Vec::new()),
     };
-    let mut writes = of_object(named, kinds.as_deref().unwrap_or_default(), spelling, namespace)?;
-    match kinds {
-        _ if !writes.is_empty() => {}
-        Ok(kinds) if kinds.is_empty() => return Err(super::no_such_kind(spelling)),
-        Ok(_) => {}
-        Err(error) => {
-            return Err(format!(
-                "no writes to {spelling}/{name} are recorded, and its kind cannot be looked up: {error}"
-            )
-            .into());
-        }
+    let mut writes = of_object(named, kinds.as_deref().unwrap_or_default(), spelling, &scope)?;
+    let mut targets = BTreeSet::from_iter(writes.iter().map(|write| write.target.clone()));
+    let mut is_absent = false;
+    if writes.is_empty() {
+        let kinds = kinds.map_err(|error| {
+            format!("no writes to {spelling}/{name} are recorded, and its kind cannot be looked up: {error}")
+        })?;
+        let kind = kinds.first().ok_or_else(|| super::no_such_kind(spelling))?;
+        (targets, is_absent) = look_for(&bus, kind, scope.namespace(), name).await?;
     }
-    if let Some(text) = &field {
-        writes.retain(|write| write.diff.fields.iter().any(|field| field.path.contains(text)));
-    }
+    let troubles = troubles(&bus, &targets, &writes).await?;
 
-    let writes = fold_repeats(writes);
-    let total = writes.len();
-    let mut read = HashMap::new();
-    let mut explained = Vec::new();
-    for write in writes.into_iter().rev().take(limit.into()) {
-        explained.push(explain(&bus, write, &mut read).await?);
+    writes.retain(|write| {
+        let has_field = |text: &String| write.diff.fields.iter().any(|field| field.path.contains(text));
+        field.as_ref().is_none_or(has_field) && Some(write.time) >= since.since
+    });
+    let (explained, total) = causes::newest(&bus, writes, limit.into()).await?;
+    // The JSON is a list of writes, and has no place for keys.
+    if common.output != Format::Text {
+        troubles.iter().for_each(print::remark);
     }
-    match common.output {
-        Format::Json => Page::json(&explained)?.print()?,
-        Format::Text if total == 0 => {
-            let field = field.map(|field| format!("{field} of ")).unwrap_or_default();
-            let place = if namespace.is_empty() { String::new() } else { format!(" in {namespace}") };
-            print::remark(format_args!(
-                "no writes by kubebus to {field}{spelling}/{name}{place} are recorded"
-            ));
-        }
-        Format::Text => page(&explained, total).print()?,
+    common.output.print(&explained, || page(&troubles, &explained, total))?;
+    let place =
+        Some(scope.namespace()).filter(|it| !it.is_empty()).map(|it| format!(" in {it}")).unwrap_or_default();
+    if is_absent {
+        print::remark(format_args!("there is no {spelling}/{name}{place}, and no write to it is recorded"));
+    } else if total == 0 && common.output == Format::Text {
+        let field = field.map(|field| format!("{field} of ")).unwrap_or_default();
+        let time = since.since.map(|time| format!(" since {time:.0}")).unwrap_or_default();
+        print::remark(format_args!(
+            "no writes by kubebus to {field}{spelling}/{name}{place} are recorded{time}"
+        ));
     }
     Ok(ExitCode::SUCCESS)
 }
 
-/// The records on the subjects that match `filter`, oldest first.
-async fn records(bus: &Bus, filter: String) -> Result<Vec<Record>, kubebus_bus::Error> {
-    let mut records = Vec::<Record>::new();
-    let mut replay = match Replay::open(bus, &bus.subjects().audit_stream(), &[filter]).await {
-        Err(kubebus_bus::Error::NoStream) => {
-            print::remark(format_args!("there is no audit stream; see `kubebus doctor`"));
-            return Ok(records);
+/// The objects of this name in the live feeds, and whether one of those feeds shows that there is none.
+async fn look_for(
+    bus: &Bus,
+    kind: &Kind,
+    namespace: &str,
+    name: &str,
+) -> Result<(BTreeSet<Target>, bool), BusError> {
+    let namespace = if kind.namespaced { namespace } else { "" };
+    let mut found = BTreeSet::new();
+    let mut can_tell = false;
+    for feed in feeds(bus).await?.into_iter().filter(|feed| feed.kind_name() == kind.kind_name()) {
+        let id = feed.id();
+        let stream = bus.subjects().feed_stream(&id);
+        let Ok(Some(stored)) = bus.last_on(&stream, &bus.subjects().mark(&id)).await else { continue };
+        let Some(mark) =
+            codec::decode::<Mark>(&stored.payload).ok().filter(|mark| mark.state == FeedState::Live)
+        else {
+            continue;
+        };
+        let is_recent = jiff::Timestamp::now().as_second() - stored.time.unix_timestamp() < 60;
+        can_tell |= is_recent
+            && feed.labels.is_empty()
+            && feed.fields.is_empty()
+            && ["", namespace].contains(&&*feed.namespace);
+        let within = if namespace.is_empty() { "*".into() } else { token(namespace) };
+        let filter = format!("{}{within}.{}", bus.subjects().feed_prefix(&id), token(name));
+        let mut next = 1;
+        while let Some(message) =
+            bus.first_from(&stream, next, &filter).await?.filter(|_| found.len() < MAX_KEYS)
+        {
+            next = message.sequence + 1;
+            let namespace = message.subject.rsplit('.').nth(1).unwrap_or_default().trim_matches('=');
+            let exists = header(Some(&message.headers), OP) != Some(Op::Delete.as_str());
+            found.extend(exists.then(|| Target::new(&mark.api_version, &kind.kind, namespace, name)));
         }
-        replay => replay?,
-    };
-    while !replay.is_caught_up() {
-        records.extend(replay.next().await?.and_then(|delivery| codec::decode(&delivery.payload).ok()));
     }
-    records.sort_by_key(|record| record.time);
-    Ok(records)
+    let is_absent = can_tell && found.is_empty();
+    if found.is_empty() {
+        // A key may be failing to create it.
+        let namespace = if kind.namespaced && namespace.is_empty() { "default" } else { namespace };
+        found.insert(Target::new(&format!("{}/", kind.group), &kind.kind, namespace, name));
+    }
+    Ok((found, is_absent))
 }
 
-/// Gives one record, the first, for each refusal that was repeated with no write by its worker in between. Each
-/// writer replica counts for itself and stores only some counts, so the true count may be higher.
-fn fold_repeats(records: Vec<Record>) -> Vec<Record> {
-    let mut folded = Vec::<Record>::new();
-    for record in records {
-        let since_a_write = folded
-            .iter_mut()
-            .rev()
-            .take_while(|earlier| earlier.refusal.is_some() || earlier.worker != record.worker);
-        let mut repeated = since_a_write.filter(|earlier| earlier.refusal.is_some());
-        match repeated.find(|earlier| earlier.refusal_identity() == record.refusal_identity()) {
-            Some(first) => first.count = record.count.max(Some(first.count.unwrap_or(1) + 1)),
-            None => folded.push(record),
-        }
+/// A sentence for each key in trouble that concerns one of these objects.
+async fn troubles(bus: &Bus, targets: &BTreeSet<Target>, writes: &[Record]) -> Result<Vec<String>, BusError> {
+    let services = Snapshot::of_services(bus).await?.services;
+    let mut found = Vec::new();
+    for target in targets.iter().take(MAX_KEYS) {
+        let theirs = Vec::from_iter(writes.iter().filter(|write| write.target == *target));
+        found.extend(
+            keys::concerning(bus, &services, target, &theirs).await?.keys.iter().map(ToString::to_string),
+        );
     }
-    folded
-}
-
-/// Whether a spelling is a target's kind or its regular plural. This needs no watcher, and no CRD.
-fn spells(spelling: &str, target: &Target) -> bool {
-    let spelling = spelling.to_ascii_lowercase();
-    let kind = target.kind.to_ascii_lowercase();
-    let (name, group) = spelling.split_once('.').unwrap_or((&spelling, ""));
-    let plural_of_y = kind.strip_suffix('y').and_then(|stem| name.strip_prefix(stem)) == Some("ies");
-    (matches!(name.strip_prefix(&kind), Some("" | "s" | "es")) || plural_of_y)
-        && target.group().starts_with(group)
+    Ok(found)
 }
 
 /// Picks one object's records from those of every object of its name.
@@ -162,8 +164,9 @@ fn of_object(
     mut records: Vec<Record>,
     kinds: &[Kind],
     spelling: &str,
-    namespace: &str,
+    scope: &Scope,
 ) -> Result<Vec<Record>, Error> {
+    let namespace = scope.namespace();
     records.retain(|Record { target, .. }| {
         namespace.is_empty() || ["", namespace].contains(&&*target.namespace)
     });
@@ -176,63 +179,25 @@ fn of_object(
             .find(|kind| targets.clone().any(|target| target.kind_name() == *kind)),
     };
     records.retain(|record| Some(record.target.kind_name()) == kind);
+    if scope.all_namespaces {
+        return Ok(records);
+    }
     let namespaces = BTreeSet::from_iter(records.iter().map(|record| record.target.namespace.clone()));
     if namespaces.contains("default") {
         records.retain(|record| record.target.namespace == "default");
     } else if namespaces.len() > 1 {
         let some = Vec::from_iter(namespaces.into_iter().take(10)).join(", ");
-        return Err(format!("that name has writes in several namespaces ({some}); choose one with -n").into());
+        return Err(format!(
+            "that name has writes in several namespaces ({some}); choose one with -n, or all with -A"
+        )
+        .into());
     }
     Ok(records)
 }
 
-/// Among the records of the object whose change caused `effect`, the write that made that change.
-fn origin<'a>(effect: &Record, candidates: &'a [Record]) -> Option<&'a Record> {
-    let cause = &effect.cause;
-    let done = || candidates.iter().filter(|write| write.refusal.is_none());
-    let made = |write: &&Record| {
-        // A write that changed nothing answers with the version that someone else made.
-        let changed = write.written_version != write.read_version || write.verb == Verb::Delete;
-        changed && !write.written_version.is_empty() && write.written_version == cause.resource_version
-    };
-    let deleted = |write: &&Record| {
-        (cause.trigger.as_str(), write.verb) == ("deleted", Verb::Delete)
-            && write.written_version.is_empty()
-            && write.read_version.parse::<u64>().ok() <= cause.resource_version.parse().ok()
-            && effect.time.duration_since(write.time).abs() < DELETION_SEEN_WITHIN
-    };
-    done().find(made).or_else(|| done().rfind(deleted))
-}
-
-/// `read` keeps the records of each object, by subject, for the next chain that passes through it.
-async fn explain(
-    bus: &Bus,
-    write: Record,
-    read: &mut HashMap<String, Vec<Record>>,
-) -> Result<Explained, Error> {
-    let mut caused_by = Vec::new();
-    while caused_by.len() < MAX_CHAIN {
-        let effect = caused_by.last().unwrap_or(&write);
-        let Some(changed) = &effect.cause.object else { break };
-        let candidates = match read.entry(bus.subjects().audit(changed)) {
-            Entry::Occupied(known) => known.into_mut(),
-            Entry::Vacant(new) => {
-                let found = records(bus, new.key().clone()).await?;
-                new.insert(found)
-            }
-        };
-        match origin(effect, candidates) {
-            Some(earlier) if *earlier != write && !caused_by.contains(earlier) => {
-                caused_by.push(earlier.clone())
-            }
-            _ => break,
-        }
-    }
-    Ok(Explained { write, caused_by })
-}
-
-fn page(explained: &[Explained], total: usize) -> Page {
+fn page(troubles: &[String], explained: &[Explained], total: usize) -> Page {
     let mut page = Page::default();
+    troubles.iter().for_each(|line| page.line(line));
     for Explained { write, caused_by } in explained {
         page.gap();
         describe(&mut page, write, "", caused_by.is_empty());
@@ -255,7 +220,7 @@ fn page(explained: &[Explained], total: usize) -> Page {
     page
 }
 
-fn heading(write: &Record) -> String {
+pub fn heading(write: &Record) -> String {
     let Record { time, worker, version, verb, target, subresource, .. } = write;
     let part = if subresource.is_empty() { String::new() } else { format!(" ({subresource})") };
     let refused = if write.refusal.is_some() { "refused " } else { "" };
@@ -294,81 +259,31 @@ fn describe(page: &mut Page, write: &Record, indent: &str, first: bool) {
 
 #[cfg(test)]
 mod tests {
-    use serde_json::{Value, json};
+    use clap::Parser;
+    use serde_json::json;
 
-    use super::*;
+    use super::{super::causes::tests::record, *};
 
-    fn record(patch: Value) -> Record {
-        let target = Target::new("v1", "Pod", "ns", "a");
-        let mut record =
-            json!({"time": "2027-01-01T00:00:00Z", "worker": "w", "verb": "patch", "target": target});
-        json_patch::merge(&mut record, &patch);
-        serde_json::from_value(record).unwrap()
-    }
-
-    fn effect(trigger: &str) -> Record {
-        record(json!({"cause": {"trigger": trigger, "resource_version": "7"}}))
-    }
-
-    #[test]
-    fn a_change_is_put_down_only_to_the_write_that_made_its_version() {
-        let write = |read, written| record(json!({"read_version": read, "written_version": written}));
-        let others = [write("5", "6"), write("7", "7"), write("7", "8")];
-        assert_eq!(origin(&effect("changed"), &others), None);
-        let all = [&others[..], &[write("6", "7")]].concat();
-        assert_eq!(origin(&effect("changed"), &all), Some(&all[3]));
-    }
-
-    #[test]
-    fn a_deletion_is_put_down_only_to_a_recent_delete_that_was_done() {
-        let is_origin = |mut patch: Value| {
-            patch["verb"] = "delete".into();
-            origin(&effect("deleted"), &[record(patch)]).is_some()
-        };
-        assert!(is_origin(json!({"read_version": "6"})));
-        assert!(!is_origin(json!({"read_version": "9"})));
-        assert!(!is_origin(json!({"read_version": "6", "refusal": {"code": "conflict"}})));
-        assert!(!is_origin(json!({"read_version": "6", "time": "2026-12-31T00:00:00Z"})));
-    }
-
-    #[test]
-    fn repeats_of_a_refusal_are_one_record_until_a_write_is_done() {
-        let refused = |code, count: Option<u64>| record(json!({"refusal": {"code": code}, "count": count}));
-        let records = vec![
-            refused("unavailable", None),
-            refused("busy", None),
-            refused("unavailable", Some(4)),
-            refused("unavailable", None),
-            record(json!({})),
-            refused("unavailable", None),
-        ];
-        assert_eq!(
-            Vec::from_iter(fold_repeats(records).iter().map(|it| it.count)),
-            [Some(5), None, None, None]
-        );
+    #[derive(Parser)]
+    struct Flags {
+        #[command(flatten)]
+        scope: Scope,
     }
 
     #[test]
     fn the_namespace_is_the_given_one_or_default_or_the_only_one() {
-        let chosen = |written: &[&str], given| {
+        let chosen = |written: &[&str], flags: &str| {
             let records = written.iter().map(|namespace| record(json!({"target": {"namespace": namespace}})));
+            let scope = Flags::parse_from(["why"].into_iter().chain(flags.split_whitespace())).scope;
             let chosen =
-                of_object(records.collect(), &[], "pods", given).map_err(|error| error.to_string())?;
+                of_object(records.collect(), &[], "pods", &scope).map_err(|error| error.to_string())?;
             Ok::<_, String>(chosen.into_iter().map(|record| record.target.namespace).collect::<String>())
         };
-        assert_eq!(chosen(&["a", "b"], "b").unwrap(), "b");
-        assert_eq!(chosen(&["a"], "b").unwrap(), "");
+        assert_eq!(chosen(&["a", "b"], "-n b").unwrap(), "b");
+        assert_eq!(chosen(&["a"], "-n b").unwrap(), "");
         assert_eq!(chosen(&["a", "default"], "").unwrap(), "default");
+        assert_eq!(chosen(&["a", "default"], "-A").unwrap(), "adefault");
         assert_eq!(chosen(&["a"], "").unwrap(), "a");
         assert!(chosen(&["a", "b"], "").unwrap_err().contains("(a, b)"));
-    }
-
-    #[test]
-    fn kinds_and_their_plurals_need_no_watcher() {
-        let policy = Target::new("networking.k8s.io/v1", "NetworkPolicy", "", "");
-        for spelling in ["NetworkPolicy", "networkpolicies", "networkpolicy.networking.k8s.io"] {
-            assert!(spells(spelling, &policy), "{spelling}");
-        }
-        assert!(!spells("network", &policy) && !spells("networkpolicy.calico.org", &policy));
     }
 }

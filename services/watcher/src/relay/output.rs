@@ -137,6 +137,7 @@ impl<'a> Output<'a> {
 
     pub async fn publish(&mut self, changes: Vec<Change>) -> Result<(), Error> {
         let count = changes.len();
+        self.mark.changes += count as u64;
         let mut batch = Vec::new();
         let mut bytes = 0;
         for (position, change) in (1..).zip(changes) {

@@ -1,4 +1,4 @@
-//! Finds the version of an object that an intent was computed from, for its diff and for the breaker.
+//! Finds the version of an object that an intent was computed from, for its audit record and for the breaker.
 //!
 //! An intent does not carry the object that was read. Usually it is still the last message of its subject
 //! in some feed, which costs the API server nothing. Otherwise it is got from the API server. If both
@@ -32,6 +32,8 @@ pub(crate) struct EarlierVersions {
     current: Mutex<HashSet<Feed>>,
     /// Each worker, kind and namespace for which a get was lately forbidden.
     denials: Recent<(Name, String, String)>,
+    /// The same for a review. A worker that may get only some names fails that, and its gets may still pass.
+    unreadable: Recent<(Name, String, String)>,
 }
 
 fn version_of(object: &Value) -> &str {
@@ -51,6 +53,7 @@ impl EarlierVersions {
             listed: Mutex::default(),
             current: Mutex::default(),
             denials: Recent::new(MAX_DENIALS, DENIAL_KEPT),
+            unreadable: Recent::new(MAX_DENIALS, DENIAL_KEPT),
         };
         versions.relist();
         versions
@@ -76,6 +79,20 @@ impl EarlierVersions {
         let got =
             timeout(GET_TIME.min(patience(caller)), self.get(executor, caller, intent)).await.ok()??;
         (wanted.is_empty() || version_of(&got) == wanted).then_some(got)
+    }
+
+    /// Whether the worker is known to have the right to get an intent's object. A feed does not tell.
+    pub async fn may_read(&self, executor: &Executor, caller: &Caller<'_>, intent: &Intent) -> bool {
+        let target = &intent.target;
+        let asker = (caller.worker.clone(), target.kind_name(), target.namespace.clone());
+        if self.unreadable.contains(&asker) {
+            return false;
+        }
+        let review = timeout(GET_TIME.min(patience(caller)), executor.review_reading(caller, intent)).await;
+        if matches!(&review, Ok(Err(refusal)) if refusal.code == Code::Forbidden) {
+            self.unreadable.insert(asker);
+        }
+        matches!(review, Ok(Ok(())))
     }
 
     /// The feeds that may hold an intent's object. A dry run may name no version, and a Scale is in no feed.

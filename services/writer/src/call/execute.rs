@@ -230,6 +230,11 @@ impl Executor {
         misfit(&resource).map_or(Ok(resource), Err)
     }
 
+    /// Refuses as `forbidden` if the worker may not get objects of this kind in this namespace.
+    pub(super) async fn review_reading(&self, caller: &Caller<'_>, intent: &Intent) -> Result<(), Refusal> {
+        self.check_may_read(caller, &intent.target, &*self.resource(intent).await?).await
+    }
+
     /// The API server answers any write with the whole object, even an empty dry-run patch. Without this
     /// check, a worker that may write an object could read it too.
     async fn check_may_read(

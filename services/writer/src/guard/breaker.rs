@@ -2,17 +2,12 @@
 
 use std::{collections::HashMap, time::Duration};
 
-use kubebus_protocol::{Intent, Name, Verb};
+use kubebus_protocol::{Intent, Name};
 use serde_json::Value;
 use tokio::time::Instant;
 
 const WINDOW: Duration = Duration::from_secs(60);
 const ALLOWED_FOR: Duration = Duration::from_secs(3600);
-
-/// Whether an intent deletes or evicts its target.
-pub(super) fn is_deletion(intent: &Intent) -> bool {
-    intent.verb == Verb::Delete || (intent.verb == Verb::Create && intent.subresource == "eviction")
-}
 
 /// Whether anything is lost by deleting `object`. One that is terminating was doomed before, and a mirror
 /// pod only reflects a file on its node.
@@ -105,7 +100,9 @@ mod tests {
     use serde_json::json;
 
     use super::*;
+    use crate::classify::is_deletion;
     use crate::guard::seeded;
+    use kubebus_protocol::Verb;
 
     fn worker() -> Name {
         "w".parse().unwrap()

@@ -38,8 +38,8 @@ use self::{
     state::{News, State},
 };
 use crate::{
-    call::{Caller, EarlierVersions, Executor},
-    classify::keeps_a_lease,
+    call::{Caller, Executor},
+    classify::{is_deletion, keeps_a_lease},
 };
 
 const MAX_ALARMS: usize = 256;
@@ -99,11 +99,11 @@ impl Guards {
         self.state.lock().hold(worker).is_some()
     }
 
-    /// The last check of an intent whose turn has come.
+    /// The last check of an intent whose turn has come. `doomed` is the object that it would delete, if that was found.
     pub async fn before(
         &self,
         executor: &Executor,
-        earlier: &EarlierVersions,
+        doomed: Option<&Value>,
         caller: &Caller<'_>,
         intent: &Intent,
     ) -> Result<Findings, Refusal> {
@@ -115,8 +115,8 @@ impl Guards {
         };
         match (intent.verb, delete_limit, fight_limit) {
             _ if !intent.is_write() || keeps_a_lease(intent) => Ok(Findings::Nothing),
-            (_, Some(limit), _) if breaker::is_deletion(intent) => {
-                match would_destroy(executor, earlier, caller, intent).await? {
+            (_, Some(limit), _) if is_deletion(intent) => {
+                match would_destroy(executor, doomed, caller, intent).await? {
                     true => self.count_deletion(worker, intent, limit).await,
                     false => Ok(Findings::Nothing),
                 }
@@ -222,12 +222,12 @@ impl Guards {
 /// trouble, the deletion is refused and not counted, so that harmless ones cannot trip the breaker.
 async fn would_destroy(
     executor: &Executor,
-    earlier: &EarlierVersions,
+    doomed: Option<&Value>,
     caller: &Caller<'_>,
     intent: &Intent,
 ) -> Result<bool, Refusal> {
-    if let Some(object) = earlier.find(executor, caller, intent).await {
-        return Ok(breaker::destroys(intent, &object));
+    if let Some(object) = doomed {
+        return Ok(breaker::destroys(intent, object));
     }
     match executor.run(caller, &Intent::get(intent.target.clone())).await {
         Ok(done) if intent.verb == Verb::Delete && done.resource_version != intent.resource_version => {

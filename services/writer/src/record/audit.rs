@@ -1,16 +1,17 @@
 //! The audit stream. Recording never delays a write: when the queue is full a record is dropped, and counted.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use async_nats::jetstream::stream::Config;
+use bytes::Bytes;
 use futures::StreamExt;
 use kubebus_bus::{Backoff, Bus, Error, Task};
-use kubebus_protocol::{audit::Record, codec};
+use kubebus_protocol::{Target, audit::Record, codec};
 use kubebus_telemetry::metrics;
-
-use tokio::sync::mpsc;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 
 const QUEUE: usize = 4096;
+const QUEUE_BYTES: usize = 64 << 20;
 const IN_FLIGHT: usize = 32;
 const ATTEMPTS: usize = 10;
 const MAX_BYTES: i64 = 256 << 20;
@@ -19,11 +20,25 @@ const MAX_PER_OBJECT: i64 = 200;
 
 metrics::declare! { DROPPED = counter("kubebus.audit.dropped", "Audit records that were lost"); }
 
-pub(crate) struct Audit(mpsc::Sender<Record>);
+pub(crate) struct Audit {
+    queue: mpsc::Sender<Queued>,
+    room: Arc<Semaphore>,
+}
+
+struct Queued {
+    target: Target,
+    body: Bytes,
+    _room: OwnedSemaphorePermit,
+}
 
 impl Audit {
     pub fn record(&self, record: Record) {
-        if self.0.try_send(record).is_err() {
+        let queue = || {
+            let body = codec::encode(&record).ok()?;
+            let _room = self.room.clone().try_acquire_many_owned(body.len().try_into().ok()?).ok()?;
+            self.queue.try_send(Queued { target: record.target, body: body.into(), _room }).ok()
+        };
+        if queue().is_none() {
             DROPPED.add(1, &[]);
         }
     }
@@ -41,7 +56,7 @@ pub(crate) fn start(bus: Bus, age: Duration) -> (Audit, Task) {
         let records = futures::stream::poll_fn(|context| queue.poll_recv(context));
         records.for_each_concurrent(IN_FLIGHT, |record| store(&bus, age, record)).await;
     });
-    (Audit(sender), task)
+    (Audit { queue: sender, room: Arc::new(Semaphore::new(QUEUE_BYTES)) }, task)
 }
 
 async fn create(bus: &Bus, age: Duration) -> Result<(), Error> {
@@ -54,12 +69,11 @@ async fn create(bus: &Bus, age: Duration) -> Result<(), Error> {
     bus.create_stream(&config).await
 }
 
-async fn store(bus: &Bus, age: Duration, record: Record) {
+async fn store(bus: &Bus, age: Duration, record: Queued) {
     let subject = bus.subjects().audit(&record.target);
     let mut backoff = Backoff::up_to(Duration::from_secs(4));
     for _ in 0..ATTEMPTS {
-        let Ok(body) = codec::encode(&record) else { break };
-        match bus.append(subject.clone(), body.into()).await {
+        match bus.append(subject.clone(), record.body.clone()).await {
             Ok(_) => return,
             Err(Error::NoStream) if create(bus, age).await.is_ok() => {}
             Err(Error::TooLarge(_)) => break,

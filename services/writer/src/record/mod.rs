@@ -1,8 +1,9 @@
 //! What an intent leaves behind: [`telemetry`], the [`traffic`] in `kubebus status`, and an [`audit`] record
-//! with its [`diff`].
+//! with its [`diff`] or its object's [`last_state`].
 
 mod audit;
 mod diff;
+mod last_state;
 mod repeats;
 pub(crate) mod telemetry;
 mod traffic;
@@ -16,6 +17,15 @@ use kubebus_telemetry::trace;
 
 use self::{audit::Audit, repeats::Repeats, traffic::TrafficCounter};
 use crate::classify::is_heartbeat;
+
+/// What is known of what an intent did to its object.
+#[derive(Default)]
+pub(crate) struct Effect {
+    /// `None` if the intent did not reach the API server.
+    pub diff: Option<Diff>,
+    /// The object that it deletes.
+    pub last_state: Option<serde_json::Value>,
+}
 
 pub(crate) struct Recorder {
     pub traffic: TrafficCounter,
@@ -32,13 +42,13 @@ impl Recorder {
         (Self { traffic: TrafficCounter::default(), audit, repeats: Repeats::default() }, task)
     }
 
-    /// Records an outcome. `diff` is `None` if the intent did not reach the API server.
+    /// Records an outcome.
     pub fn record(
         &self,
         worker: &Name,
         request: &Request,
         outcome: &Result<Done, Refusal>,
-        diff: Option<Diff>,
+        Effect { diff, last_state }: Effect,
         took: Duration,
     ) {
         let intent = &request.intent;
@@ -56,6 +66,12 @@ impl Recorder {
         if self.repeats.is_due(&mut record) {
             record.trace_id = trace::current_id().unwrap_or_default();
             record.diff = diff.unwrap_or_else(|| diff_of(intent, None, None)).fit(&intent.target);
+            // After a timeout or a server's failure, the object may be gone too.
+            let may_be_gone = outcome
+                .as_ref()
+                .err()
+                .is_none_or(|refusal| matches!(refusal.code, Code::Timeout | Code::Unavailable));
+            record.last_state = last_state.filter(|_| may_be_gone).and_then(last_state::fit);
             self.audit.record(record);
         }
     }

@@ -8,7 +8,7 @@ use std::{
 
 use kubebus_bus::Member;
 use kubebus_protocol::{
-    Done, Name, Refusal,
+    Code, Done, Name, Refusal,
     inspect::{TRAFFIC, TRAFFIC_SECONDS, Traffic},
 };
 use parking_lot::Mutex;
@@ -19,6 +19,13 @@ const MAX_COUNTED: usize = 1024;
 const MAX_PUBLISHED: usize = 128;
 
 type Counts = BTreeMap<Name, Traffic>;
+
+/// The right that a refusal says is missing. Admission forbids writes too, but only RBAC words it like this.
+fn missing_right(refusal: &Refusal) -> Option<String> {
+    let (_, cause) =
+        refusal.message.split_once("is forbidden: ").filter(|_| refusal.code == Code::Forbidden)?;
+    (cause.starts_with("User \"") && cause.contains("\" cannot ")).then(|| format!("{cause:.300}"))
+}
 
 /// The counts of each second that had any, by when it began.
 #[derive(Default)]
@@ -38,7 +45,10 @@ impl TrafficCounter {
         match outcome {
             Ok(_) if heartbeat => traffic.heartbeats += 1,
             Ok(_) => traffic.writes += 1,
-            Err(refusal) => *traffic.refusals.entry(refusal.code.as_str().into()).or_default() += 1,
+            Err(refusal) => {
+                *traffic.refusals.entry(refusal.code.as_str().into()).or_default() += 1;
+                traffic.lacks = missing_right(refusal).or(traffic.lacks.take());
+            }
         }
     }
 
@@ -66,7 +76,6 @@ impl TrafficCounter {
 
 #[cfg(test)]
 mod tests {
-    use kubebus_protocol::reply::Code;
     use serde_json::json;
 
     use super::*;

@@ -112,8 +112,13 @@ impl Context {
         read: impl FnOnce() -> Result<A, Unknown>,
         objects: impl FnOnce(&A) -> &[Arc<Object<T>>],
     ) -> Result<A, Unknown> {
-        if let Link::Offline(stand_in) = &self.link {
-            stand_in.prepare(&*store.cache, &query())?;
+        let feed = store.feed();
+        match &self.link {
+            Link::Offline(stand_in) => stand_in.prepare(&*store.cache, &query())?,
+            Link::Live(live) if feed.kind == "Secret" && !feed.metadata_only => {
+                live.sent.lock().about_a_secret = true
+            }
+            Link::Live(_) => {}
         }
         let answer = read();
         if let Some(tape) = &self.tape {

@@ -1,14 +1,12 @@
 //! Runs the keys of the shards that this replica owns.
 
-use std::{
-    collections::{BTreeMap, HashMap},
-    sync::Arc,
-    time::Duration,
-};
+use std::{collections::HashMap, pin::pin, sync::Arc, time::Duration};
 
+use futures::StreamExt;
 use kubebus_bus::{Claim, Claims, Member, Owned};
 use kubebus_protocol::{
     ClaimRef,
+    keys::{Answer, KEYS, LASTING, State, Summary},
     member::FAILING,
     shard::{SHARDS, claim_name},
 };
@@ -20,8 +18,10 @@ use tokio::{task::JoinSet, time::Instant};
 use tokio_util::sync::CancellationToken;
 
 use super::{
+    questions::{self, Asked},
     reconcile::Reconcile,
     run::{DECISION_TIME, End, KeyState, Pass, Replica},
+    troubles::Troubles,
 };
 use crate::{
     model::Key,
@@ -35,11 +35,11 @@ const REPORT_EVERY: Duration = Duration::from_secs(1);
 const ASIDE_PER_PASS: usize = 4;
 /// A decision that goes on this long has outlived its own time limit, so it blocks a thread.
 const STUCK_AFTER: Duration = DECISION_TIME.saturating_add(Duration::from_secs(5));
-/// How much of a failure's message goes out with every renewal.
-const MAX_QUOTED: usize = 400;
 
 metrics::declare! {
     FAILING_KEYS = gauge("kubebus.keys.failing", "Keys whose every pass has failed for 10 seconds or more");
+    WAITING_KEYS = gauge("kubebus.keys.waiting", "Keys that wait for something that they cannot read, or for a guard");
+    HOT_KEYS = gauge("kubebus.keys.hot", "Keys whose passes keep writing");
     SHARDS_OWNED = gauge("kubebus.shards", "Shards that a replica holds");
     WAITING = gauge("kubebus.queue.keys", "Keys that are due and not yet running");
 }
@@ -57,8 +57,7 @@ pub(crate) struct Dispatcher<R: Reconcile> {
     concurrency: usize,
     shards: Vec<Option<Claim>>,
     states: HashMap<Key, KeyState<R::Memory>>,
-    /// The keys that keep failing, each with its latest failure.
-    failing: BTreeMap<Key, String>,
+    troubles: Troubles,
     running: JoinSet<Finished<R::Memory>>,
 }
 
@@ -70,7 +69,7 @@ impl<R: Reconcile> Dispatcher<R> {
             concurrency,
             shards: vec![None; SHARDS],
             states: HashMap::new(),
-            failing: BTreeMap::new(),
+            troubles: Troubles::default(),
             running: JoinSet::new(),
         }
     }
@@ -84,6 +83,7 @@ impl<R: Reconcile> Dispatcher<R> {
         shutdown: &CancellationToken,
     ) {
         claims.want((0..SHARDS).map(claim_name).collect());
+        let mut questions = pin!(questions::listen(&self.replica.writer.bus).await.fuse());
         let mut owned = claims.owned();
         let mut standing = member.standing();
         let mut report = tokio::time::interval(REPORT_EVERY);
@@ -105,9 +105,11 @@ impl<R: Reconcile> Dispatcher<R> {
                 () = self.replica.registry.schedule.work.notified() => {}
                 () = tokio::time::sleep_until(timer.unwrap_or_else(Instant::now)), if timer.is_some() => {}
                 _ = standing.changed() => {}
+                Some(asked) = questions.next() => self.answer(asked, member).await,
                 _ = report.tick() => {
                     self.report();
-                    self.report_trouble(member, &unstuck);
+                    self.report_troubles(member);
+                    self.report_hangs(&unstuck);
                 }
             }
         }
@@ -143,13 +145,15 @@ impl<R: Reconcile> Dispatcher<R> {
     fn finish(&mut self, Finished { key, claim, state, end }: Finished<R::Memory>) {
         let owned = self.shards[key.shard()].as_ref().is_some_and(|current| *current.reference() == claim);
         let keep = owned && (!end.settled || self.replica.registry.has_key(&key));
-        self.failing.remove(&key);
-        self.failing.extend(state.failures.lasting.clone().filter(|_| keep).map(|why| (key.clone(), why)));
+        if let Some(outcome) = end.outcome.filter(|_| owned) {
+            self.troubles.note(&key, outcome, Instant::now());
+        }
         let mut schedule = self.replica.registry.schedule.lock();
         schedule.queue.finish(&key, end.timer.filter(|_| owned));
         if keep {
             self.states.insert(key, state);
         } else {
+            self.troubles.forget_failure(&key);
             schedule.dependencies.forget(&key);
         }
     }
@@ -171,7 +175,7 @@ impl<R: Reconcile> Dispatcher<R> {
             let mut schedule = self.replica.registry.schedule.lock();
             if schedule.shards != kept {
                 self.states.retain(|key, _| is_in(kept, key));
-                self.failing.retain(|key, _| is_in(kept, key));
+                self.troubles.retain(|key| is_in(kept, key));
                 schedule.queue.retain(|key| is_in(kept, key));
                 for key in schedule.dependencies.keys().iter().filter(|key| !is_in(kept, key)) {
                     schedule.dependencies.forget(key);
@@ -193,19 +197,65 @@ impl<R: Reconcile> Dispatcher<R> {
         let schedule = self.replica.registry.schedule.lock();
         SHARDS_OWNED.record(schedule.shards.count_ones().into(), &labels);
         WAITING.record(schedule.queue.waiting() as i64, &labels);
-        FAILING_KEYS.record(self.failing.len() as i64, &labels);
     }
 
-    fn report_trouble(&self, member: &Member, unstuck: &Check) {
-        let failing = self.failing.first_key_value().map(|(key, why)| {
-            let others = if self.failing.len() > 1 {
-                format!(" and {} more", self.failing.len() - 1)
-            } else {
-                String::new()
-            };
-            format!("{key:.MAX_QUOTED$}{others}: {why:.MAX_QUOTED$}", key = key.as_str())
+    fn report_troubles(&mut self, member: &Member) {
+        let now = Instant::now();
+        self.troubles.advance(now);
+        let summary = self.troubles.summary(now);
+        let lasting = self
+            .troubles
+            .all(now)
+            .filter(|entry| entry.state == State::Failing && now - entry.since >= LASTING)
+            .count();
+        let labels = [KeyValue::new("worker", self.replica.writer.bus.identity().to_string())];
+        FAILING_KEYS.record(lasting as i64, &labels);
+        WAITING_KEYS.record(summary.waiting as i64, &labels);
+        HOT_KEYS.record(summary.hot as i64, &labels);
+        // An earlier `doctor` reads only this sentence.
+        let failing = summary.oldest.first().filter(|_| lasting > 0).map(|first| match lasting {
+            1 => format!("{}: {}", first.key, first.why),
+            _ => format!("{} and {} more: {}", first.key, lasting - 1, first.why),
         });
         member.set_or_remove_detail(FAILING, failing);
+        member.set_or_remove_detail(
+            KEYS,
+            (summary != Summary::default()).then(|| serde_json::json!(summary).to_string()),
+        );
+    }
+
+    async fn answer(&mut self, asked: Asked, member: &Member) {
+        let Replica { registry, writer, .. } = &*self.replica;
+        let bus = &writer.bus;
+        let (id, mut answer) = match asked {
+            Asked::List(question) => {
+                let answer =
+                    questions::list(&self.troubles, registry, &question, bus.client().max_payload() / 2);
+                (question.id, answer)
+            }
+            Asked::Retry(question) => {
+                let chosen = questions::chosen(&self.troubles, registry, &question.choice);
+                let mut keys = Vec::from_iter(
+                    chosen.iter().filter(|entry| entry.state != State::Hot).map(|entry| entry.key.clone()),
+                );
+                let named = question.choice.keys.iter().map(|key| Key::from(key.as_str()));
+                keys.extend(named.filter(|key| self.shards[key.shard()].is_some() && registry.has_key(key)));
+                keys.sort();
+                keys.dedup();
+                for key in &keys {
+                    self.states.get_mut(key).map(KeyState::end_pause);
+                }
+                let mut answer = Answer::default();
+                answer.total = keys.len();
+                registry.schedule.wake(keys, [], &Trigger::plain("retry"));
+                (question.id, answer)
+            }
+        };
+        answer.replica = member.standing().borrow().id.clone();
+        bus.reply(bus.subjects().recorded(bus.identity(), &id), Ok(answer)).await;
+    }
+
+    fn report_hangs(&self, unstuck: &Check) {
         match self
             .replica
             .registry

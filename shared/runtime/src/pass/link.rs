@@ -3,7 +3,7 @@
 use std::{pin::pin, sync::Arc, time::Duration};
 
 use kubebus_bus::Claim;
-use kubebus_protocol::{Cause, Code, Done, Intent, Refusal, Request};
+use kubebus_protocol::{Cause, Code, Done, Intent, Refusal, Request, Target, Verb};
 use parking_lot::Mutex;
 
 use crate::{
@@ -35,11 +35,11 @@ pub(crate) trait StandIn: Send + Sync {
 #[derive(Default)]
 pub(crate) struct Sent {
     pub pending: Vec<PendingWrite>,
-    /// Whether there was a write that is not a heartbeat.
-    pub wrote: bool,
+    /// The object of the last write that was neither a heartbeat nor, if there was another, an Event.
+    pub written: Option<Target>,
     /// Whether there was a write of any kind.
     pub wrote_anything: bool,
-    /// Whether an intent was about a Secret, whose values a refusal may quote.
+    /// Whether the pass read or wrote a Secret, whose values an error may quote.
     pub about_a_secret: bool,
     /// Whether the writer said that the worker is held.
     pub met_a_hold: bool,
@@ -72,7 +72,9 @@ impl Live {
             if shows { PendingWrite::after(&registry.caches(), intent, &outcome) } else { Vec::new() };
         let mut sent = self.sent.lock();
         sent.pending.extend(pending);
-        sent.wrote |= intent.is_write() && !intent.heartbeat;
+        if intent.is_write() && !intent.heartbeat && (intent.verb != Verb::Event || sent.written.is_none()) {
+            sent.written = Some(intent.target.clone());
+        }
         sent.wrote_anything |= intent.is_write();
         sent.about_a_secret |= intent.target.is_secret();
         sent.met_a_hold |= outcome.as_ref().is_ok_and(|done| done.held == Some(true));

@@ -6,12 +6,14 @@ mod context;
 mod dispatch;
 mod finalizers;
 mod link;
+mod questions;
 mod reconcile;
 mod recorder;
 mod retry;
 mod run;
 mod sequence;
 mod tape;
+mod troubles;
 mod upkeep;
 
 pub(crate) use children::{Checks, Child, WORKER_LABEL};

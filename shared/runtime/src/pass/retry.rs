@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use kubebus_bus::delay_after;
+use kubebus_protocol::{Code, keys::LASTING};
 use tokio::time::Instant;
 
 use crate::model::{Halt, Stop};
@@ -11,16 +12,14 @@ use crate::model::{Halt, Stop};
 const MAX_TRANSIENT_BACKOFF: Duration = Duration::from_secs(3);
 /// The ceiling after a race with another write. The next attempt has a newer object, so a long wait gains nothing.
 const MAX_RACE_BACKOFF: Duration = Duration::from_millis(400);
-/// Races and outages hit many keys at once, so they are worth reporting only once they have lasted this long.
-const LASTING: Duration = Duration::from_secs(10);
 
 /// The failures of one key in a row.
 #[derive(Default)]
 pub(super) struct Failures {
     pub count: u32,
     since: Option<Instant>,
-    /// The latest one, once they have lasted. A guard's refusals are reported by the writer instead.
-    pub lasting: Option<String>,
+    /// Whether they have lasted. A guard's refusals do not count, as the writer reports those.
+    is_lasting: bool,
 }
 
 /// The wait after the `failures`th failure in a row: from 10 ms, doubling, less up to a quarter.
@@ -29,22 +28,15 @@ fn backoff(failures: u32, ceiling: Duration) -> Duration {
 }
 
 impl Failures {
-    /// Counts a failure, and says whether it is worth a warning. `quotable` is whether its message may leave the
-    /// process.
-    pub fn count(&mut self, halt: &Halt, quotable: bool, now: Instant) -> bool {
+    /// Counts a failure, and says whether it is worth a warning.
+    pub fn count(&mut self, halt: &Halt, now: Instant) -> bool {
         self.count = self.count.saturating_add(1);
         let has_lasted = now - *self.since.get_or_insert(now) >= LASTING;
-        let (expected, cause) = match &halt.0 {
-            Stop::Refused(refusal) => {
-                let cause = if quotable { refusal.to_string() } else { refusal.code.to_string() };
-                let expected = refusal.code.is_transient() || refusal.code.is_stale_read();
-                (expected, (!refusal.code.is_guard()).then_some(cause))
-            }
-            _ => (false, Some("the worker's own code fails, as its log says".into())),
-        };
-        let was_reported = std::mem::replace(&mut self.lasting, cause.filter(|_| has_lasted)).is_some();
-        (self.lasting.is_some() && !was_reported)
-            || (self.count.is_power_of_two() && (!expected || self.count >= 32))
+        let code = if let Stop::Refused(refusal) = &halt.0 { Some(refusal.code) } else { None };
+        let expected = code.is_some_and(|code| code.is_transient() || code.is_stale_read());
+        let was_lasting =
+            std::mem::replace(&mut self.is_lasting, has_lasted && !code.is_some_and(Code::is_guard));
+        (self.is_lasting && !was_lasting) || (self.count.is_power_of_two() && (!expected || self.count >= 32))
     }
 
     /// The wait before the key is tried again unasked. `longest` is the worker's own ceiling.
@@ -61,38 +53,32 @@ impl Failures {
 
 #[cfg(test)]
 mod tests {
-    use kubebus_protocol::{Code, Refusal};
+    use kubebus_protocol::Refusal;
 
     use super::*;
 
     const MAX_BACKOFF: Duration = Duration::from_secs(30);
 
     /// Fails once a second for a while, and gives the seconds at which that was worth a warning.
-    fn fail(failures: &mut Failures, code: Code, quotable: bool) -> Vec<u64> {
+    fn fail(failures: &mut Failures, code: Code) -> Vec<u64> {
         let start = Instant::now();
         let halt = Refusal::new(code, "why").into();
-        (0..20)
-            .filter(|second| failures.count(&halt, quotable, start + Duration::from_secs(*second)))
-            .collect()
+        (0..20).filter(|second| failures.count(&halt, start + Duration::from_secs(*second))).collect()
     }
 
     #[test]
     fn an_outage_is_reported_once_it_has_lasted_and_a_guard_s_refusal_is_not() {
-        for (code, quotable, warnings, lasting) in [
-            (Code::Unavailable, true, &[10][..], Some("unavailable: why")),
-            (Code::Invalid, false, &[0, 1, 3, 7, 10, 15], Some("invalid")),
-            (Code::Held, true, &[], None),
-        ] {
-            let mut failures = Failures::default();
-            assert_eq!(fail(&mut failures, code, quotable), warnings);
-            assert_eq!(failures.lasting.as_deref(), lasting);
+        for (code, warnings) in
+            [(Code::Unavailable, &[10][..]), (Code::Invalid, &[0, 1, 3, 7, 10, 15]), (Code::Held, &[])]
+        {
+            assert_eq!(fail(&mut Failures::default(), code), warnings);
         }
     }
 
     #[test]
     fn a_key_that_has_lost_many_races_tries_again_within_half_a_second() {
         let mut failures = Failures::default();
-        fail(&mut failures, Code::Conflict, true);
+        fail(&mut failures, Code::Conflict);
         assert!(failures.race_backoff() < Duration::from_millis(500));
     }
 

@@ -20,6 +20,7 @@ use super::{
     reconcile::Reconcile,
     recorder::Recorder,
     retry::Failures,
+    troubles::{Obstacle, Outcome},
     upkeep::Upkeep,
 };
 use crate::{
@@ -54,7 +55,7 @@ pub(crate) struct KeyState<M> {
     checks: Checks,
     /// The triggers of passes that did not finish, so that the eventual write names its real cause.
     triggers: Vec<Arc<Trigger>>,
-    pub(super) failures: Failures,
+    failures: Failures,
     /// The end of a pause that the writer asked for. A new change does not end the pause early. The key's
     /// own timer does, because a heartbeat may depend on it.
     not_before: Option<Instant>,
@@ -65,6 +66,8 @@ pub(crate) struct End {
     pub timer: Option<Instant>,
     /// Whether nothing is left to wait for, so that a key which no longer exists can be forgotten.
     pub settled: bool,
+    /// `None` if the key only waited for its turn.
+    pub(super) outcome: Option<Outcome>,
 }
 
 /// What all the passes of one replica share.
@@ -82,6 +85,11 @@ pub(crate) struct Pass {
 }
 
 impl<M> KeyState<M> {
+    /// Lets the key run although the writer asked it to wait.
+    pub fn end_pause(&mut self) {
+        self.not_before = None;
+    }
+
     /// Forgets the writes that the caches show, and has the key woken when another one arrives.
     fn await_caches(&mut self, registry: &Registry, key: &Key) {
         // Each write that is not shown yet is noted and then checked again, so that its arrival is not missed.
@@ -109,7 +117,7 @@ impl Pass {
         rank(&mut state.triggers, |cause| state.pending.iter().any(|pending| pending.made(cause)));
         state.triggers.truncate(MAX_TRIGGERS);
         if let Some(until) = self.wait(state) {
-            return End { timer: Some(until), settled: false };
+            return End { timer: Some(until), settled: false, outcome: None };
         }
         self.replica.registry.schedule.lock().dependencies.forget(&self.key);
         let span = self.span(&state.triggers);
@@ -175,11 +183,18 @@ impl Pass {
             state.pending.push(new);
         }
 
-        if sent.wrote && writer.bus.is_shadow() {
+        if sent.written.is_some() && writer.bus.is_shadow() {
             timer = timer.map(|timer| timer.max(Instant::now() + SHADOW_REST));
         }
 
         let worker = KeyValue::new("worker", writer.bus.identity().to_string());
+        let ended = match &result {
+            Ok(()) => Outcome::Done(sent.written),
+            Err(halt) => {
+                let object = sent.written.or_else(|| live.cause.object.clone());
+                Outcome::Stopped(Obstacle::of(halt, !sent.about_a_secret, object))
+            }
+        };
         let (outcome, retry) = match result {
             Ok(()) => {
                 if let Some(first) =
@@ -193,10 +208,9 @@ impl Pass {
             }
             Err(Halt(Stop::Unknown(unknown))) => {
                 tracing::debug!(key = %cx.key, "waiting: {unknown}");
-                state.failures.lasting = None;
                 ("unknown", None)
             }
-            Err(halt) => fail(&cx, writer, state, &halt, reconciler.max_backoff(), !sent.about_a_secret),
+            Err(halt) => fail(&cx, writer, state, &halt, reconciler.max_backoff()),
         };
         state.not_before = state.not_before.map(|until| timer.map_or(until, |timer| until.min(timer)));
         DURATION.record(began.elapsed().as_secs_f64(), std::slice::from_ref(&worker));
@@ -206,7 +220,7 @@ impl Pass {
         let last_look =
             (!state.pending.is_empty() && !cx.registry.has_key(&cx.key)).then(|| Instant::now() + PATIENCE);
         let timer = [timer, retry, last_look].into_iter().flatten().min();
-        End { timer, settled: outcome == "done" && timer.is_none() }
+        End { timer, settled: outcome == "done" && timer.is_none(), outcome: Some(ended) }
     }
 }
 
@@ -263,10 +277,9 @@ fn fail<M>(
     state: &mut KeyState<M>,
     halt: &Halt,
     longest: Duration,
-    quotable: bool,
 ) -> (&'static str, Option<Instant>) {
     let now = Instant::now();
-    let is_worth_a_warning = state.failures.count(halt, quotable, now);
+    let is_worth_a_warning = state.failures.count(halt, now);
     let worker = writer.bus.identity().as_str();
     let attempt = state.failures.count;
     if is_worth_a_warning {

@@ -12,6 +12,7 @@ pub async fn play(stage: &mut Stage) {
     show(stage, "doctor", &["0 problems"]).await;
 
     stage.suggest("Keep an eye on services, feeds and writes", "kubebus status --watch");
+    stage.suggest("Follow every write", "kubebus audit --since 1m --follow");
     stage.suggest("See pods change, field by field", "kubebus tail pods");
     stage.suggest(
         "Follow a write back through the writes that caused it",

@@ -3,6 +3,7 @@
 //! It waits for each result that it reports, so playing it is also what `--verify` checks.
 
 mod clusters;
+mod console;
 mod events;
 mod inspect;
 mod mirrors;
@@ -16,6 +17,7 @@ use crate::stage::Stage;
 
 /// Plays every scene. Each finds what the earlier ones left.
 pub async fn play(stage: &mut Stage) {
+    console::open(stage).await;
     pipeline::play(stage).await;
     nodes::play(stage).await;
     upgrade::play(stage).await;
@@ -24,6 +26,7 @@ pub async fn play(stage: &mut Stage) {
     pods::play(stage).await;
     events::play(stage).await;
     inspect::play(stage).await;
+    console::play(stage).await;
     // Last, so that Prometheus finds every service.
     observe::play(stage).await;
 }
