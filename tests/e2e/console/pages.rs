@@ -104,7 +104,7 @@ async fn a_change_is_followed_from_the_picture_to_its_cause(Rig { browser, url, 
 
     browser.open(url).await;
     browser.shows("[data-node=worker-pod-log]", "subscription").await;
-    browser.shows("[data-node=worker-pod-simulator] .rate:not(.quiet)", "writes/min").await;
+    browser.shows("[data-node=worker-pod-simulator] .rate:not(.quiet)", "write").await;
     browser.shows("[data-node=feed-Pod] .rate:not(.quiet)", "/min").await;
     assert_eq!(
         browser
@@ -119,7 +119,7 @@ async fn a_change_is_followed_from_the_picture_to_its_cause(Rig { browser, url, 
     browser.shows("#activity .paths", "status.podStates.db-0").await;
     browser.click("//a[.='PersistentPodState shop/db']").await;
     browser.shows(".diff tr", "node-0").await;
-    browser.shows(".chain li", "of pod-simulator").await;
+    browser.shows(".chain li", "by pod-simulator").await;
     let trace = browser.evaluate("document.querySelector('.chain a.trace').href").await;
     assert_eq!(trace.as_str().unwrap().strip_prefix("http://localhost:16686/trace/").map(str::len), Some(32));
     browser.photograph("object").await;

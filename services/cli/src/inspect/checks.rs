@@ -186,7 +186,7 @@ pub fn key_troubles(Service { name, keys, .. }: &Service) -> impl Iterator<Item 
             KeyState::Hot => "keeps writing for",
             _ => "cannot go on with",
         };
-        Some((format!("{name} {how} {which}, since {} ago: {}", age(oldest.seconds), oldest.why), oldest))
+        Some((format!("{name} {how} {which} ({} so far): {}", age(oldest.seconds), oldest.why), oldest))
     })
 }
 

@@ -21,7 +21,8 @@ let lastHeard = Date.now();
  */
 function replace(old, fresh) {
   /** @param {string | null} address */
-  const stops = (address) => [...old.querySelectorAll("a, summary")].filter((it) => it.getAttribute("href") === address);
+  const stops = (address) =>
+    [...old.querySelectorAll("a, summary")].filter((it) => it.getAttribute("href") === address);
   const focused = old.contains(document.activeElement) ? document.activeElement : null;
   const address = focused?.getAttribute("href") ?? null;
   const place = focused ? stops(address).indexOf(focused) : -1;

@@ -46,7 +46,10 @@ impl<'a> Frame<'a> {
         let seen = console.observer.seen.lock();
         let all = seen.view.iter().flat_map(|view| &view.findings).chain(&seen.checkup);
         let mut findings = Vec::from_iter(all.filter(|finding| finding.level != Level::Ok).cloned());
-        findings.sort_by_key(|finding| finding.level);
+        // What has just gone wrong comes before what is true of the installation for good.
+        findings.sort_by_key(|finding| {
+            (finding.level, !["services", "feeds", "events"].contains(&finding.area.as_str()))
+        });
         Self { console, view: seen.view.clone(), failure: seen.failure.clone(), findings }
     }
 

@@ -137,18 +137,18 @@ fn cause(console: &Console, effect: &Record, origin: Option<&Record>) -> Markup 
     html! {
         @if let Some(object) = &cause.object {
             li {
-                "because " (object_link(object)) " " (if cause.trigger == "deleted" { "was deleted" } else { "changed" })
+                (object_link(object)) " " (if cause.trigger == "deleted" { "was deleted" } else { "changed" })
                 @match origin {
                     Some(origin) => {
-                        ", by a " (verb(origin)) " of " (worker_link(origin.worker.as_str())) " at " (time(origin.time))
-                        @if !origin.reason.is_empty() { ": " (text(&origin.reason)) }
+                        ": " (verb(origin)) " by " (worker_link(origin.worker.as_str())) " at " (time(origin.time))
+                        @if !origin.reason.is_empty() { " (" (text(&origin.reason)) ")" }
                         (trace(console, origin))
                     }
                     None => span.fix { ", by no recorded write" },
                 }
             }
         } @else if !cause.trigger.is_empty() {
-            li { "because of a " (text(&cause.trigger)) }
+            li { "of a " (text(&cause.trigger)) }
         }
     }
 }

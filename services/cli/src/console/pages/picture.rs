@@ -20,9 +20,9 @@ const MAX_WORKERS: usize = 24;
 const WIDTH: usize = 1340;
 const TOP: usize = 34;
 const WATCHER: Column = Column { title: "From the API server", x: 2, width: 170, height: 60, gap: 0 };
-const FEEDS: Column = Column { title: "Feeds", x: 250, width: 330, height: 28, gap: 7 };
+const FEEDS: Column = Column { title: "Feeds", x: 240, width: 380, height: 28, gap: 7 };
 const WORKERS: Column =
-    Column { title: "Workers and subscriptions", x: 730, width: 340, height: 48, gap: 12 };
+    Column { title: "Workers and subscriptions", x: 750, width: 330, height: 48, gap: 12 };
 const WRITER: Column = Column { title: "To the API server", x: 1168, width: 170, height: 60, gap: 0 };
 
 struct Column {
@@ -44,6 +44,8 @@ struct Node {
     /// Unique in the picture, and without spaces.
     id: String,
     name: String,
+    /// For a tooltip, if `name` leaves something out.
+    full_name: Option<String>,
     /// A second line, or for a feed the end of its only one.
     detail: String,
     /// What passes through it in a minute, and the word for that.
@@ -89,7 +91,8 @@ impl Picture {
         let mut workers = most_notable(workers.collect(), MAX_WORKERS, "worker", "/feeds");
         workers.sort_by_key(|node| (node.id.is_empty(), node.leads_to.is_empty()));
 
-        let feeds = snapshot.feeds.iter().filter(|feed| feed.is_wanted()).map(|found| feed(found, trends));
+        let feeds =
+            snapshot.feeds.iter().filter(|feed| feed.is_wanted()).map(|found| feed(snapshot, found, trends));
         let mut feeds = most_notable(feeds.collect(), MAX_FEEDS, "feed", "/feeds");
         // Each feed stands level with the middle of its readers, so that few lines cross.
         feeds.sort_by_cached_key(|feed| {
@@ -108,9 +111,9 @@ impl Picture {
             found.map(|service| service_node(snapshot, service, findings)).unwrap_or_default()
         });
         watcher.leads_to = feeds.iter().map(|feed| feed.id.clone()).collect();
-        watcher.rate = Some((snapshot.feeds.iter().map(|feed| trends.per_minute(&feed.id)).sum(), "changes"));
+        watcher.rate = Some((snapshot.feeds.iter().map(|feed| trends.per_minute(&feed.id)).sum(), "change"));
         let traffic = snapshot.services.iter().map(|service| &service.last_minute);
-        writer.rate = Some((traffic.map(|it| it.writes + it.heartbeats).sum(), "writes"));
+        writer.rate = Some((traffic.map(|it| it.writes + it.heartbeats).sum(), "write"));
         Self([(WATCHER, vec![watcher]), (FEEDS, feeds), (WORKERS, workers), (WRITER, vec![writer])])
     }
 }
@@ -135,14 +138,17 @@ fn most_notable(mut nodes: Vec<Node>, most: usize, thing: &str, link: &str) -> V
     nodes
 }
 
-fn feed(feed: &FeedStatus, trends: &Trends) -> Node {
+fn feed(snapshot: &Snapshot, feed: &FeedStatus, trends: &Trends) -> Node {
     let mut short = feed.feed.clone();
-    short.group.clear();
+    if snapshot.feeds.iter().all(|other| other.feed.kind != short.kind || other.feed.group == short.group) {
+        short.group.clear();
+    }
     let node = Node {
         id: format!("feed-{}", feed.id),
         name: short.to_string(),
+        full_name: Some(feed.name()),
         detail: if feed.state == "live" { number(feed.objects) } else { feed.state.into() },
-        rate: Some((trends.per_minute(&feed.id), "changes")),
+        rate: Some((trends.per_minute(&feed.id), "change")),
         is_idle: feed.state == "not-served",
         link: address("/feeds", &[("q", &feed.name())]),
         leads_to: feed.readers.iter().map(|reader| format!("worker-{reader}")).collect(),
@@ -191,9 +197,9 @@ fn worker(snapshot: &Snapshot, service: &Service, findings: &[Finding], trends: 
         let behind = log.consumers.iter().map(|consumer| consumer.behind).max().filter(|behind| *behind > 0);
         let behind = behind.map(|behind| format!(" · {} behind", number(behind))).unwrap_or_default();
         node.detail = format!("subscription · {}{behind}", node.detail);
-        node.rate = Some((trends.per_minute(&log.stream), "events"));
+        node.rate = Some((trends.per_minute(&log.stream), "event"));
     } else {
-        node.rate = Some((service.last_minute.writes + service.last_minute.heartbeats, "writes"));
+        node.rate = Some((service.last_minute.writes + service.last_minute.heartbeats, "write"));
         node.leads_to = vec!["worker-writer".into()];
     }
     node
@@ -229,7 +235,10 @@ impl Render for Picture {
                 }
                 @for entry @ (column, nodes) in &self.0 {
                     text.heading x=(column.x) y="14" { (column.title) }
-                    @if nodes.is_empty() { text.detail x=(column.x) y=(TOP + height / 2) { "None yet. A worker asks for its feeds as it starts." } }
+                    @if column.x == FEEDS.x && !nodes.is_empty() {
+                        @for (word, inset) in [("objects", 76), ("changes", 10)] { text.detail x=(column.x + column.width - inset) y="14" text-anchor="end" { (word) } }
+                    }
+                    @if nodes.is_empty() { text.detail x=(column.x) y=(TOP + height / 2) { "None yet. Start a worker." } }
                     @for (place, node) in nodes.iter().enumerate() { (render_node(column, node, top(entry, place))) }
                 }
             }
@@ -240,23 +249,24 @@ impl Render for Picture {
 fn render_node(column: &Column, node: &Node, y: usize) -> Markup {
     let (left, right) = (column.x + 26, column.x + column.width - 10);
     let rate = node.rate.map(|(rate, word)| (number(rate), word));
-    let words = rate.as_ref().map(|(rate, word)| format!("{rate} {word}/min")).unwrap_or_default();
+    let plural = if node.flow() == 1 { "" } else { "s" };
+    let words = rate.as_ref().map(|(rate, word)| format!("{rate} {word}{plural}/min")).unwrap_or_default();
     let class = node.level.map_or(if node.is_idle { "idle" } else { "ok" }, tone);
     let is_one_line = column.height == FEEDS.height;
     let first = y + if is_one_line { 18 } else { 20 };
     html! {
         a.node.(class) href=(node.link) data-node=(node.id) {
-            title { (text(&node.name)) ": " (text(&node.detail)) " · " (words) @if !node.trouble.is_empty() { "\n" (text(&node.trouble)) } }
+            title { (text(node.full_name.as_ref().unwrap_or(&node.name))) ": " (text(&node.detail)) " · " (words) @if !node.trouble.is_empty() { "\n" (text(&node.trouble)) } }
             rect x=(column.x) y=(y) width=(column.width) height=(column.height) rx="7" {}
             // The shape tells as much as the colour.
             @if node.level.is_some() { path.mark d=(format!("M{} {}l6 11h-12z", column.x + 14, first - 10)) {} }
             @else { circle.mark cx=(column.x + 14) cy=(first - 4) r="4" {} }
             @if is_one_line {
-                text.name x=(left) y=(first) { (fitted(&node.name, 180, 7)) }
+                text.name x=(left) y=(first) { (fitted(&node.name, 290 - 7 * node.detail.len().min(12), 8)) }
                 text.detail x=(right - 66) y=(first) text-anchor="end" { (node.detail) }
                 text.rate.quiet[node.flow() == 0] x=(right) y=(first) text-anchor="end" { @if let Some((rate, _)) = &rate { (rate) "/min" } }
             } @else if column.height == WORKERS.height {
-                text.name x=(left) y=(first) { (fitted(&node.name, 190, 8)) }
+                text.name x=(left) y=(first) { (fitted(&node.name, 180, 8)) }
                 text.rate.quiet[node.flow() == 0] x=(right) y=(first) text-anchor="end" { (words) }
                 text.detail x=(left) y=(first + 18) { (fitted(&node.detail, column.width - 30, 6)) }
             } @else {

@@ -171,7 +171,7 @@ fn keys_in_trouble(service: &Service, listing: Option<&Listing>) -> Markup {
                     code { "kubebus retry " (service.name) } " runs them now."
                 }
             }
-            Some(listing) if listing.unanswered.is_empty() => p.empty { @if total == 0 { "No key is failing, waiting or hot." } @else { "None matches." } },
+            Some(listing) if listing.unanswered.is_empty() => p.empty { @if service.running().count() == 0 { "With no replica running, no key is being run." } @else if total == 0 { "No key is failing, waiting or hot." } @else { "None matches." } },
             _ => p.empty { "The replicas do not answer. They last reported " (total) "." },
         }
     }
