@@ -86,7 +86,7 @@ subscriptions: {}
   #   feed: {group: apps, kind: Deployment, resource: deployments, namespace: shop, labels: {tier: web}}
   #   fields: ["status.conditions[type=Progressing].reason"]
   #   retain: 24h
-  #   # It reserves twice this of nats.storage.size.
+  #   # The log's size. Twice as much of NATS's volume is reserved for it.
   #   maxMib: 256
   #   # Makes the NATS user rollouts-reader, which may only read this log.
   #   reader: true

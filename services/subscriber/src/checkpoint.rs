@@ -103,16 +103,21 @@ pub(crate) async fn load(
     log: &Extent,
 ) -> Result<(Checkpoint, Logged, Opening), Error> {
     let Subscription { bus, definition, .. } = subscription;
-    let mut replay = Replay::open(bus, &bus.subjects().checkpoint_stream(subscription.name()), &[]).await?;
+    let stream = bus.subjects().checkpoint_stream(subscription.name());
+    let mut replay = Replay::open(bus, &stream, &[]).await?;
+    let mut read = 0;
     let own = subject(subscription, OWN);
     let mut stored = None;
     let mut objects = BTreeMap::new();
     while !replay.is_caught_up() {
-        match replay.next().await? {
+        match replay.next().await?.inspect(|delivery| read = delivery.sequence) {
             Some(delivery) if *delivery.subject == own => stored = codec::decode(&delivery.payload).ok(),
             Some(delivery) => objects.extend(codec::decode::<(Key, Version)>(&delivery.payload)),
             None => {}
         }
+    }
+    if bus.last_on(&stream, &subject(subscription, ">")).await?.is_some_and(|last| last.sequence > read) {
+        return Err(Error::Broken("the checkpoint was read from a server that is behind"));
     }
     let seen = *subscription.seen.lock();
     let mut opening = opening(stored.as_ref(), log, seen, definition);
@@ -141,9 +146,10 @@ async fn read_back(
     logged: &mut Logged,
 ) -> Result<Opening, Error> {
     let at = checkpoint.progress.sequence;
+    let mut objects = checkpoint.objects;
+    let by_count = |is_whole| Ok(if is_whole { Opening::Resume } else { Opening::Gap(Reason::Lost) });
     if at == log.last {
-        let is_whole = logged.objects().len() == checkpoint.objects;
-        return Ok(if is_whole { Opening::Resume } else { Opening::Gap(Reason::Lost) });
+        return by_count(logged.objects().len() == objects);
     }
     let mut replay =
         Replay::open_at(&subscription.bus, &subscription.log_stream(), &[], Start::After(at)).await?;
@@ -158,8 +164,20 @@ async fn read_back(
         };
         logged.set(&key, version);
         checkpoint.place = place;
+        match event::split_subject(&delivery.subject).0 {
+            "created" => objects += 1,
+            "deleted" => objects = objects.saturating_sub(1),
+            _ => {}
+        }
     }
-    Ok(Opening::Resume)
+    by_count(logged.objects().len() == objects)
+}
+
+/// A message that holds nothing, and soon goes. It takes the place of any other on its subject.
+pub(crate) fn blank(subscription: &Subscription, tokens: &str) -> Outgoing {
+    let mut headers = protocol_headers(None);
+    headers.insert(NATS_MESSAGE_TTL, "5s");
+    (subject(subscription, tokens), headers, Bytes::new())
 }
 
 /// The messages that store the objects which have changed, and last of all the checkpoint.
@@ -172,13 +190,9 @@ pub(crate) fn messages(
     let logged = &*logged;
     let body = |encoded: Result<Vec<u8>, _>| Bytes::from(encoded.unwrap_or_default());
     let objects = unsaved.into_iter().map(move |key| {
-        let subject = subject(subscription, &format!("{}.{}", token(&key.0), token(&key.1)));
-        let mut headers = protocol_headers(None);
-        let Some(version) = logged.objects().get(&key) else {
-            headers.insert(NATS_MESSAGE_TTL, "5s");
-            return (subject, headers, Bytes::new());
-        };
-        (subject, headers, body(codec::encode(&(&key, version))))
+        let tokens = format!("{}.{}", token(&key.0), token(&key.1));
+        let Some(version) = logged.objects().get(&key) else { return blank(subscription, &tokens) };
+        (subject(subscription, &tokens), protocol_headers(None), body(codec::encode(&(&key, version))))
     });
     objects.chain([(subject(subscription, OWN), protocol_headers(None), body(codec::encode(checkpoint)))])
 }

@@ -28,6 +28,8 @@ const MAX_BATCH: usize = 500;
 const MAX_BATCH_BYTES: usize = 4 << 20;
 /// How many objects are searched for a field before it is reported as perhaps misspelt.
 const SEARCHED: usize = 1000;
+/// The most consumers whose first event is looked up.
+const MAX_LOOKUPS: usize = 20;
 
 metrics::declare! { EVENTS = counter("kubebus.subscription.events", "Events logged"); }
 
@@ -189,9 +191,11 @@ impl<'a> Keeper<'a> {
 
     /// Logs a gap if there is a reason for one, and then every object.
     async fn sync(&mut self, gap: Option<Reason>, missed_by: &[String]) -> Result<(), Error> {
+        // If no checkpoint can be stored, each attempt would log all this again, and push real events out.
+        self.store.append(vec![checkpoint::blank(self.subscription, "probe")]).await?;
         let objects = self.logged.objects().len();
         if let Some(reason) = gap {
-            let consumers = missed_by.join(", ");
+            let consumers = (!missed_by.is_empty()).then(|| missed_by.join(", "));
             tracing::warn!(
                 reason = <&str>::from(reason),
                 consumers,
@@ -270,15 +274,25 @@ fn has_value(kept: &serde_json::Value) -> bool {
 async fn look(subscription: &Subscription) -> Result<(Extent, Unread), Error> {
     sleep(TICK).await;
     let stream = subscription.log_stream();
-    let extent = subscription.bus.stream_info(&stream).await?.into();
+    let extent: Extent = subscription.bus.stream_info(&stream).await?.into();
     let consumers = subscription.bus.list_consumers(&stream).await?;
-    let durable = consumers.found.into_iter().filter(|consumer| consumer.config.durable_name.is_some());
-    let unread = durable.map(|consumer| {
-        let is_behind = consumer.num_pending > 0 || consumer.num_ack_pending > 0;
-        (consumer.name, is_behind.then_some(consumer.ack_floor.stream_sequence + 1))
-    });
     // One that no server answers for is taken to stand still.
-    Ok((extent, unread.chain(consumers.missing.into_iter().map(|name| (name, Some(0)))).collect()))
+    let mut unread = Unread::from_iter(consumers.missing.into_iter().map(|name| (name, Some(0))));
+    for consumer in consumers.found.into_iter().filter(|consumer| consumer.config.durable_name.is_some()) {
+        let is_behind = consumer.num_pending > 0 || consumer.num_ack_pending > 0;
+        let mut next = is_behind.then_some(consumer.ack_floor.stream_sequence + 1);
+        // Until it has acknowledged something, only its filters tell which event it needs first.
+        if next == Some(1) && unread.len() < MAX_LOOKUPS {
+            let filters = consumer.config.filter_subjects.iter().chain([&consumer.config.filter_subject]);
+            let mut firsts = Vec::new();
+            for filter in filters.filter(|filter| !filter.is_empty()) {
+                firsts.extend(subscription.bus.first_from(&stream, 1, filter).await?.map(|it| it.sequence));
+            }
+            next = firsts.into_iter().min().or(next);
+        }
+        unread.insert(consumer.name, next);
+    }
+    Ok((extent, unread))
 }
 
 async fn append(

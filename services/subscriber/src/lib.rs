@@ -179,7 +179,9 @@ impl Subscription {
         loop {
             if let Ok(Some(progress)) = checkpoint::progress(self).await {
                 self.saw(progress);
-                is_open = true;
+                if !std::mem::replace(&mut is_open, true) {
+                    tracing::info!("the objects that exist are in the log, and their changes will follow");
+                }
             }
             let report = self.report.lock().clone();
             match report.problem.as_str() {

@@ -9,6 +9,8 @@ use crate::checkpoint::Extent;
 
 /// The most consumers that are looked after.
 const MAX_CONSUMERS: usize = 1000;
+/// The need of a consumer that is not judged yet.
+const NEW: u64 = u64::MAX;
 
 /// For each consumer, the first event that it has not acknowledged; `None` if it has all that it wants.
 pub(crate) type Unread = BTreeMap<String, Option<u64>>;
@@ -19,8 +21,14 @@ pub(crate) fn observe(needs: &mut BTreeMap<String, u64>, log: &Extent, unread: U
     let before = std::mem::take(needs);
     let mut missed = Vec::new();
     for (consumer, next) in unread.into_iter().take(MAX_CONSUMERS) {
+        let known = before.get(&consumer).copied();
+        // The log is dropping events, and this consumer may have been made a moment ago, with no time to read any.
+        if known.is_none() && log.first > 1 && next.is_some_and(|next| next <= log.first) {
+            needs.insert(consumer, NEW);
+            continue;
+        }
         // A new consumer has missed nothing, wherever the log begins.
-        let needed = before.get(&consumer).copied().unwrap_or(log.first);
+        let needed = known.filter(|needed| *needed != NEW).unwrap_or(log.first);
         if needed < log.first {
             missed.push(consumer.clone());
         }
@@ -46,7 +54,7 @@ mod tests {
     fn a_consumer_that_keeps_up_misses_nothing_as_the_log_moves_on() {
         let needs = &mut BTreeMap::new();
         assert!(!has_missed(needs, [50, 100], Some(1)), "it is new");
-        assert!(!has_missed(needs, [50, 120], None));
+        assert!(!has_missed(needs, [55, 120], None));
         // Its filter matched nothing for a long time, so its last acknowledgement is old.
         assert!(!has_missed(needs, [110, 130], Some(60)));
         assert!(!has_missed(needs, [121, 140], Some(60)));

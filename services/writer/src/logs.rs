@@ -12,8 +12,9 @@ use serde_json::json;
 
 use crate::admit::Policy;
 
-/// What the store must have left, beyond all that is reserved, for members and feeds.
-const SPARE: i64 = 64 << 20;
+/// What the store must have left, beyond all that is reserved: half for the feed's history, which the watcher makes
+/// later, and half for members and feeds.
+const SPARE: i64 = 128 << 20;
 
 pub(crate) async fn provide(
     (bus, policy): (Bus, Policy),
@@ -45,32 +46,44 @@ pub(crate) async fn provide(
         discard: DiscardPolicy::New,
         ..stream(subjects.checkpoint_stream(&name), subjects.checkpoint_prefix(&name), definition.max_bytes)
     };
-    for config in [log, checkpoint] {
-        make(&bus, config).await.map_err(|error| match error {
-    Error::JetStream { ref description, .. } if description.contains("insufficient storage") => {
-        let mib = (2 * definition.max_bytes.cast_signed() + SPARE) >> 20;
-        refusal!(TooLarge, "{name} needs {mib} MiB of NATS's store, which has less left; lower --max-mib, or give NATS more storage")
+    let made = async {
+        // The first stream is tried with room for both, so that a refusal leaves everything as it was.
+        let reserved = match bus.stream_info(&log.name).await {
+            Err(Error::NoStream) => 0,
+            info => info?.config.max_bytes,
+        };
+        make(&bus, checkpoint, SPARE + (log.max_bytes - reserved).max(0)).await?;
+        make(&bus, log, SPARE).await
+    };
+    match made.await {
+        Ok(()) => Ok(Done::default()),
+        Err(Error::JetStream { description, .. }) if description.contains("insufficient storage") => {
+            let mib = (2 * definition.max_bytes.cast_signed() + SPARE) >> 20;
+            let fix = "lower --max-mib, or give NATS more storage";
+            Err(refusal!(TooLarge, "{name} needs {mib} MiB of NATS's store, which has less left; {fix}"))
+        }
+        Err(error) => Err(Refusal::new(Code::Unavailable, error)),
     }
-    error => Refusal::new(Code::Unavailable, error),
-})?;
-    }
-    Ok(Done::default())
 }
 
 /// Makes a stream, or gives one that exists the limits and the definition of `wanted`.
 ///
 /// NATS reserves a stream's `max_bytes`, and refuses what it cannot reserve. A client cannot see a server's
-/// limit, so asking for [`SPARE`] more at first is how to know that the stream can never fill the store.
-async fn make(bus: &Bus, wanted: Config) -> Result<(), Error> {
-    let with_spare = |config: &Config| Config { max_bytes: wanted.max_bytes + SPARE, ..config.clone() };
-    let stored = match bus.stream_info(&wanted.name).await {
+/// limit, so asking for `spare` more at first is how to know that so much is left.
+async fn make(bus: &Bus, wanted: Config, spare: i64) -> Result<(), Error> {
+    let with_spare = |config: &Config| Config { max_bytes: wanted.max_bytes + spare, ..config.clone() };
+    let info = match bus.stream_info(&wanted.name).await {
         Err(Error::NoStream) => {
             bus.create_stream(&with_spare(&wanted)).await?;
-            bus.stream_info(&wanted.name).await?.config
+            bus.stream_info(&wanted.name).await?
         }
-        info => info?.config,
+        info => info?,
     };
-    let mut changed = Config { max_bytes: wanted.max_bytes, max_age: wanted.max_age, ..stored.clone() };
+    let stored = info.config;
+    // A checkpoint that is cut down loses objects, and one that is full can no longer be replaced.
+    let needed = if wanted.discard == DiscardPolicy::New { 2 * info.state.bytes.cast_signed() } else { 0 };
+    let max_bytes = wanted.max_bytes.max(needed.min(stored.max_bytes));
+    let mut changed = Config { max_bytes, max_age: wanted.max_age, ..stored.clone() };
     changed.metadata.extend(wanted.metadata.get(DEFINITION).map(|text| (DEFINITION.into(), text.clone())));
     if changed == stored {
         return Ok(());

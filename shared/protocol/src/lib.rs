@@ -41,7 +41,7 @@ pub use member::{ClaimEntry, ClaimRef, MemberEntry, MemberState};
 pub use names::Name;
 pub use path::FieldPath;
 pub use profile::{Profile, Rule};
-pub use reply::{Code, Done, Refusal, Reply};
+pub use reply::{Code, Done, Refusal, Reply, abridged};
 pub use selector::Selector;
 pub use shard::Spread;
 pub use subjects::Subjects;

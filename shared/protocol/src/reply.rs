@@ -182,11 +182,20 @@ macro_rules! refusal {
     };
 }
 
+/// Cuts a message to `bytes` by leaving out its middle. The API server quotes a whole object, and then the cause.
+pub fn abridged(mut text: String, bytes: usize) -> String {
+    const MARK: &str = " … ";
+    if text.len() > bytes {
+        let half = bytes.saturating_sub(MARK.len()) / 2;
+        text.replace_range(text.floor_char_boundary(half)..text.ceil_char_boundary(text.len() - half), MARK);
+    }
+    text
+}
+
 impl Refusal {
     /// A refusal whose message is cut to 8 KiB.
     pub fn new(code: Code, message: impl fmt::Display) -> Self {
-        let mut message = message.to_string();
-        message.truncate(message.floor_char_boundary(8192));
+        let message = abridged(message.to_string(), 8192);
         Self { code, message, retry_after_ms: 0, warnings: Vec::new(), status: None }
     }
 

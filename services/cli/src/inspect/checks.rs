@@ -217,8 +217,11 @@ fn service(service: &Service, cluster: &str) -> Option<Finding> {
             "start `kubebus {name}`, or correct --cluster; if it is started, its log says what it waits for"
         );
         Finding::problem("services", format!("no {name} is running for the cluster {cluster:?}"), fix)
+    } else if running == 0 && service.replicas_in(State::Silent).count() == 0 {
+        service.shards?;
+        let fix = format!("unless you stopped it, {logs}, and start it again");
+        Finding::warning("services", format!("{name} ran lately, but has no replica now"), fix)
     } else if running == 0 {
-        service.replicas_in(State::Silent).next()?;
         Finding::warning(
             "services",
             format!("every replica of {name} has gone silent"),

@@ -44,7 +44,8 @@ pub fn parse(words: &[String]) -> Result<Vec<Objects>, String> {
                 .split_once('/')
                 .filter(|(kind, name)| !kind.is_empty() && !name.is_empty() && !name.contains('/'));
             let (kind, name) = parts.ok_or(format!(
-                "{word:?} is not KIND/NAME; write it as pod/web-0, with any namespace after -n"
+                "{:?} is not KIND/NAME; write it as pod/web-0, with any namespace after -n",
+                words.join(" ")
             ))?;
             add(kind, &[name.into()]);
         }

@@ -89,7 +89,9 @@ impl Subscription {
             self.consumers.push(Consumer {
                 name: WEBHOOK.into(),
                 behind: backlog.events,
-                behind_seconds: None,
+                behind_seconds: backlog.oldest.first().map(|stuck| {
+                    stuck.since.duration_until(jiff::Timestamp::now()).as_secs().max(0).cast_unsigned()
+                }),
             });
         }
     }
@@ -133,7 +135,7 @@ impl Subscription {
             findings.push(Finding::problem(
                 AREA,
                 message,
-                "mend the receiver; it must answer with 2xx, even to an event that it ignores",
+                "check the URL, the headers and the receiver, which must answer with 2xx even to an event that it ignores",
             ));
         }
         if findings.is_empty() {

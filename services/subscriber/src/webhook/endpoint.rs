@@ -128,13 +128,23 @@ impl Endpoint {
         if let Some(traceparent) = traceparent {
             request = request.header(TRACEPARENT, traceparent);
         }
-        let response = request.headers(given).body(event).send().await.map_err(|error| {
-            Failure::new(if error.is_connect() { Kind::Unreachable } else { Kind::Unavailable }, cause(error))
-        })?;
+        let response =
+            request.headers(given).body(event).send().await.map_err(|error| match error.is_connect() {
+                true => Failure::new(
+                    Kind::Unreachable,
+                    format!(
+                        "cannot connect to {}: {}",
+                        self.url.origin().ascii_serialization(),
+                        cause(error)
+                    ),
+                ),
+                false => Failure::new(Kind::Unavailable, cause(error)),
+            })?;
         let status = response.status();
         let (kind, hint) = match status.as_u16() {
-            200..300 => return Ok(()),
-            300..400 => (Kind::Rejected, ", and redirects are not followed"),
+            200..=299 => return Ok(()),
+            300..=399 => (Kind::Rejected, ", and redirects are not followed"),
+            401 | 403 => (Kind::Rejected, "; check --webhook-headers-file"),
             408 | 429 | 502..=504 => (Kind::Unavailable, ""),
             _ => (Kind::Rejected, ""),
         };

@@ -2,6 +2,8 @@
 //!
 //! Each object has a lane: the sequences of its events that the webhook has yet to accept. Only the first of a
 //! lane is ever posted, so an object's events arrive in order, and one that fails holds up no other object.
+//!
+//! A receiver drops what it knows at a gap. So a gap waits for the events before it, and those after it wait too.
 
 use std::{
     collections::{BTreeSet, HashMap, VecDeque},
@@ -54,6 +56,18 @@ struct Lane {
     trouble: Option<(Stuck, Kind)>,
 }
 
+impl Lane {
+    fn first(&self) -> u64 {
+        self.events.front().copied().unwrap_or(0)
+    }
+
+    fn is_rejected(&self) -> bool {
+        self.trouble
+            .as_ref()
+            .is_some_and(|(stuck, kind)| *kind == Kind::Rejected && stuck.attempts >= STUCK_AFTER)
+    }
+}
+
 /// A post to make.
 pub(super) struct Due {
     pub sequence: u64,
@@ -68,6 +82,8 @@ pub(crate) struct Lanes {
     read: u64,
     lanes: HashMap<String, Lane>,
     fresh: VecDeque<String>,
+    /// Whether the first gap has yet to join `fresh`.
+    is_gap_held: bool,
     retries: BTreeSet<(Instant, String)>,
     /// First attempts, and retries.
     in_flight: [usize; 2],
@@ -86,16 +102,12 @@ impl Lanes {
     pub fn cursor(&self) -> Cursor {
         self.resuming.clone().unwrap_or_else(|| Cursor {
             read: self.read,
-            waiting: self.lanes.values().filter_map(|lane| lane.events.front().copied()).collect(),
+            waiting: self.lanes.values().map(Lane::first).collect(),
         })
     }
 
-    /// Whether to read on. A receiver drops what it knows at a gap, so the syncs after one wait for it.
     pub(super) fn may_read(&self) -> bool {
-        let is_rejected =
-            |(stuck, kind): &(Stuck, Kind)| *kind == Kind::Rejected && stuck.attempts >= STUCK_AFTER;
-        let awaits_gap =
-            self.lanes.get(GAPS).is_some_and(|lane| !lane.trouble.as_ref().is_some_and(is_rejected));
+        let awaits_gap = self.lanes.get(GAPS).is_some_and(|lane| !lane.is_rejected());
         self.resuming.is_some() || (self.lanes.len() < MAX_LANES && !awaits_gap)
     }
 
@@ -106,17 +118,28 @@ impl Lanes {
             lane.events.push_back(sequence);
         } else if sequence > self.read || was_waiting {
             self.lanes.insert(object.into(), Lane { events: [sequence].into(), trouble: None });
-            self.fresh.push_back(object.into());
+            self.queue(object.into());
         }
         if sequence >= self.read {
             self.read = sequence;
-            self.read_all();
+            self.resuming = None;
         }
     }
 
-    /// Notes that the log has nothing more of what the cursor was about.
-    pub(super) fn read_all(&mut self) {
-        self.resuming = None;
+    fn queue(&mut self, object: String) {
+        match object == GAPS {
+            true => self.is_gap_held = true,
+            false => self.fresh.push_back(object),
+        }
+    }
+
+    pub(super) fn is_resuming(&self) -> bool {
+        self.resuming.is_some()
+    }
+
+    /// Notes where the log begins. Events before that will not come, so there is no waiting for them.
+    pub(super) fn log_begins_at(&mut self, first: u64) {
+        self.resuming.take_if(|cursor| cursor.read < first);
     }
 
     /// When a retry will be due that there is room for.
@@ -125,6 +148,11 @@ impl Lanes {
     }
 
     pub(super) fn take_due(&mut self, now: Instant) -> Option<Due> {
+        let gap = self.lanes.get(GAPS).map_or(0, Lane::first);
+        if self.is_gap_held && self.lanes.values().all(|lane| lane.first() >= gap) {
+            self.is_gap_held = false;
+            self.fresh.push_back(GAPS.into());
+        }
         let is_retry = self.next_retry().is_some_and(|at| at <= now);
         let object = match is_retry {
             true => self.retries.pop_first()?.1,
@@ -139,13 +167,16 @@ impl Lanes {
     /// Takes in how a post ended. It gives the object if that is the only one that has just become stuck.
     pub(super) fn finish(&mut self, due: Due, outcome: Result<(), Failure>, now: Instant) -> Option<Stuck> {
         self.in_flight[usize::from(due.is_retry)] -= 1;
+        let precedes_gap = self.lanes.get(GAPS).is_some_and(|gaps| due.sequence < gaps.first());
         let lane = self.lanes.get_mut(&due.object)?;
-        let Err(Failure { kind, why, retry_after }) = outcome else {
+        // The gap tells the receiver of what it keeps rejecting, so that is given up.
+        let is_given_up = precedes_gap && lane.is_rejected();
+        let Some(Failure { kind, why, retry_after }) = outcome.err().filter(|_| !is_given_up) else {
             lane.events.pop_front();
             lane.trouble = None;
             match lane.events.is_empty() {
                 true => drop(self.lanes.remove(&due.object)),
-                false => self.fresh.push_back(due.object),
+                false => self.queue(due.object),
             }
             return None;
         };
@@ -237,6 +268,36 @@ mod tests {
         assert!(lanes.may_read());
         let backlog = lanes.backlog(4);
         assert_eq!((backlog.events, backlog.stuck, backlog.oldest[0].object.as_str()), (4, 1, "a gap"));
+    }
+
+    #[test]
+    fn a_gap_comes_after_every_earlier_event_but_those_that_are_rejected() {
+        let mut lanes = Lanes::default();
+        let mut now = Instant::now();
+        (1..).zip(["=.down", "=.rejected", GAPS]).for_each(|(sequence, object)| lanes.read(sequence, object));
+        let mut accepted = Vec::new();
+        for round in 0..20 {
+            now += LATER;
+            while let Some(due) = lanes.take_due(now) {
+                let outcome = match due.sequence {
+                    1 if round < 10 => failure(Kind::Unreachable),
+                    2 => failure(Kind::Rejected),
+                    _ => Ok(()),
+                };
+                accepted.extend(outcome.is_ok().then_some(due.sequence));
+                lanes.finish(due, outcome, now);
+            }
+        }
+        assert_eq!((accepted, lanes.backlog(3).events), (vec![1, 3], 0));
+    }
+
+    #[test]
+    fn waiting_events_are_forgotten_only_once_they_have_left_the_log() {
+        let mut lanes = Lanes::resume(&Cursor { read: 9, waiting: [5].into() });
+        lanes.log_begins_at(5);
+        assert_eq!(lanes.cursor().first_unposted(), 5);
+        lanes.log_begins_at(10);
+        assert_eq!(lanes.cursor().first_unposted(), 10);
     }
 
     #[test]

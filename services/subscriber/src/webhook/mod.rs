@@ -53,7 +53,12 @@ pub(crate) async fn deliver(
         tokio::select! {
             delivery = replay.next(), if may_read => match delivery? {
                 Some(delivery) => lanes.lock().read(delivery.sequence, split_subject(&delivery.subject).1),
-                None => lanes.lock().read_all(),
+                // A server that is behind the others is silent too, so the stream's leader is asked.
+                None if lanes.lock().is_resuming() => {
+                    let first = subscription.bus.stream_info(&stream).await?.state.first_sequence;
+                    lanes.lock().log_begins_at(first);
+                }
+                None => {}
             },
             Some((outcome, due)) = posts.next() => {
                 let outcome = outcome?;

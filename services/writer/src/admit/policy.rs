@@ -41,7 +41,10 @@ impl Policy {
         } else if profile.is_some() || self.impersonate.is_some() || self.allowed.iter().any(matches) {
             Ok(())
         } else {
-            Err(refusal!(NotAllowed, "the writer does not serve {name}; start it with --allow-worker {name}"))
+            Err(refusal!(
+                NotAllowed,
+                "the writer does not serve {name}; start the writer with --allow-worker {name}"
+            ))
         }
     }
 

@@ -47,7 +47,7 @@ impl Obstacle {
             Stop::Failed(_) | Stop::Ask(_) => (State::Failing, None, "the worker's own code fails".into()),
         };
         let why = match quotable || code.is_some() {
-            true => format!("{:.MAX_QUOTED$}", halt.to_string()),
+            true => kubebus_protocol::abridged(halt.to_string(), MAX_QUOTED),
             false => format!("{gist}; only its log says why, as the pass dealt with a Secret"),
         };
         Self { state, why, object, guard: code }

@@ -53,8 +53,8 @@ impl Lines {
 struct Jobs {
     last_id: u64,
     open: HashMap<u64, mpsc::Sender<String>>,
-    /// Those that were given up, and that the worker has not ended, each with the pings since then.
-    overdue: HashMap<u64, u32>,
+    /// Those that were given up, and that the worker has not ended, each with its key and the pings since then.
+    overdue: HashMap<u64, (String, u32)>,
     is_closed: bool,
 }
 
@@ -141,10 +141,10 @@ impl Connection {
             } else if self.jobs.lock().overdue.len() >= MAX_OVERDUE {
                 return Err(format!("the worker hangs in {MAX_OVERDUE} jobs"));
             }
-            for (id, pings) in &mut self.jobs.lock().overdue {
+            for (id, (key, pings)) in &mut self.jobs.lock().overdue {
                 *pings += 1;
                 if *pings > OVERDUE_PINGS {
-                    return Err(format!("the worker hangs in job {id}, long after its time ran out"));
+                    return Err(format!("the worker hangs in job {id} {key:?}, long after its time ran out"));
                 }
             }
             _ = self.outgoing.try_send(json!({"type": "ping"}).to_string());
@@ -166,7 +166,8 @@ impl Connection {
             id
         };
         let deadline = Instant::now() + self.job_timeout;
-        let mut job = Job { connection: self, id, lines, deadline, owes_an_answer: false };
+        let key = message["key"].as_str().unwrap_or_default().to_owned();
+        let mut job = Job { connection: self, id, key, lines, deadline, owes_an_answer: false };
         message["id"] = id.into();
         job.send(message.to_string()).await?;
         Ok(job)
@@ -191,6 +192,7 @@ async fn write(mut socket: OwnedWriteHalf, mut queued: mpsc::Receiver<String>) -
 pub(super) struct Job<'a> {
     connection: &'a Connection,
     id: u64,
+    key: String,
     lines: mpsc::Receiver<String>,
     deadline: Instant,
     owes_an_answer: bool,
@@ -220,7 +222,7 @@ impl Drop for Job<'_> {
     fn drop(&mut self) {
         let mut jobs = self.connection.jobs.lock();
         if jobs.open.remove(&self.id).is_some() {
-            jobs.overdue.insert(self.id, 0);
+            jobs.overdue.insert(self.id, (std::mem::take(&mut self.key), 0));
             if self.owes_an_answer || !self.lines.is_empty() {
                 self.connection.dismiss(self.id);
             }

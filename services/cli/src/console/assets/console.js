@@ -61,7 +61,7 @@ const isPaused = () => element("pause").ariaPressed === "true";
 async function keepRefreshing() {
   let trouble = "";
   if (isPaused()) {
-    trouble = "Paused.";
+    trouble = "The view is frozen.";
   } else if (!document.hidden) {
     await refresh().then(() => lastHeard = Date.now(), () => trouble = "The console does not answer.");
   }

@@ -103,7 +103,7 @@ impl<'a> Frame<'a> {
                             }
                         }
                         div #health data-live { (self.health(is_stale)) }
-                        button #pause type="button" aria-pressed="false" aria-keyshortcuts="p" title="Key: p" { "Pause" }
+                        button #pause type="button" aria-pressed="false" aria-keyshortcuts="p" title="Key: p" { "Freeze view" }
                         button #theme type="button" aria-keyshortcuts="t" title="Key: t" { "Theme" }
                     }
                     div #unreachable .banner role="alert" hidden {}

@@ -123,9 +123,10 @@ fn entry(console: &Console, Explained { write, caused_by }: &Explained) -> Marku
             }
             (diff(write))
             ol.chain aria-label="Causes" {
-                @for (effect, origin) in [write].into_iter().chain(caused_by).zip(caused_by.iter().map(Some).chain([None])) {
+                @for (effect, origin) in [write].into_iter().chain(caused_by).zip(caused_by.iter().map(Some).chain((caused_by.len() < causes::MAX_CHAIN).then_some(None))) {
                     (cause(console, effect, origin))
                 }
+                @if caused_by.len() == causes::MAX_CHAIN { li { "of more, which is not followed here" } }
             }
         }
     }
@@ -159,7 +160,7 @@ fn trace(console: &Console, write: &Record) -> Markup {
     html! {
         @match (id, &console.options.trace_url) {
             (Some(id), Some(url)) => a.trace href=(url.replace("{id}", id)) { "trace" },
-            (Some(id), None) => span.trace title={ "The trace " (id) ". Give --trace-url for a link." } { (format!("{id:.8}")) },
+            (Some(id), None) => span.trace title={ "The trace " (id) ". Give --trace-url for a link." } { (format!("trace {id:.8}")) },
             (None, _) => {}
         }
     }
@@ -178,7 +179,7 @@ fn diff(write: &Record) -> Markup {
                     tr {
                         th scope="row" { (text(&field.path)) }
                         td {
-                            @if field.before.is_some() { del { (text(before)) } " " } @else if diff.before_unknown { span.fix { "? " } }
+                            @if field.before.is_some() { del { (text(before)) } " " } @else if diff.before_unknown { span.fix title="Its earlier value is not known" { "now " } }
                             @if field.after.is_some() { ins { (text(after)) } } @else { span.fix { "removed" } }
                         }
                     }

@@ -19,6 +19,8 @@ const MAX_FEEDS: usize = 18;
 const MAX_WORKERS: usize = 24;
 const WIDTH: usize = 1340;
 const TOP: usize = 34;
+/// The room for a feed's changes in a minute.
+const RATE_WIDTH: usize = 88;
 const WATCHER: Column = Column { title: "From the API server", x: 2, width: 170, height: 60, gap: 0 };
 const FEEDS: Column = Column { title: "Feeds", x: 240, width: 380, height: 28, gap: 7 };
 const WORKERS: Column =
@@ -123,7 +125,14 @@ fn most_notable(mut nodes: Vec<Node>, most: usize, thing: &str, link: &str) -> V
         return nodes;
     }
     // Rates count by their order of magnitude, or nodes would swap places all the time.
-    nodes.sort_by_key(|node| (node.level.is_none(), node.level, Reverse(node.flow().checked_ilog10())));
+    nodes.sort_by_key(|node| {
+        (
+            node.level.is_none(),
+            node.level,
+            Reverse(node.flow().checked_ilog10()),
+            node.is_idle || node.detail == "0",
+        )
+    });
     let rest = nodes.split_off(most - 1);
     nodes.sort_by(|a, b| a.name.cmp(&b.name));
     let troubled = rest.iter().filter(|node| node.level.is_some()).count();
@@ -236,7 +245,7 @@ impl Render for Picture {
                 @for entry @ (column, nodes) in &self.0 {
                     text.heading x=(column.x) y="14" { (column.title) }
                     @if column.x == FEEDS.x && !nodes.is_empty() {
-                        @for (word, inset) in [("objects", 76), ("changes", 10)] { text.detail x=(column.x + column.width - inset) y="14" text-anchor="end" { (word) } }
+                        @for (word, inset) in [("objects", 10 + RATE_WIDTH), ("changes", 10)] { text.detail x=(column.x + column.width - inset) y="14" text-anchor="end" { (word) } }
                     }
                     @if nodes.is_empty() { text.detail x=(column.x) y=(TOP + height / 2) { "None yet. Start a worker." } }
                     @for (place, node) in nodes.iter().enumerate() { (render_node(column, node, top(entry, place))) }
@@ -262,8 +271,8 @@ fn render_node(column: &Column, node: &Node, y: usize) -> Markup {
             @if node.level.is_some() { path.mark d=(format!("M{} {}l6 11h-12z", column.x + 14, first - 10)) {} }
             @else { circle.mark cx=(column.x + 14) cy=(first - 4) r="4" {} }
             @if is_one_line {
-                text.name x=(left) y=(first) { (fitted(&node.name, 290 - 7 * node.detail.len().min(12), 8)) }
-                text.detail x=(right - 66) y=(first) text-anchor="end" { (node.detail) }
+                text.name x=(left) y=(first) { (fitted(&node.name, right - left - RATE_WIDTH - 8 - 7 * node.detail.len().min(12), 8)) }
+                text.detail x=(right - RATE_WIDTH) y=(first) text-anchor="end" { (node.detail) }
                 text.rate.quiet[node.flow() == 0] x=(right) y=(first) text-anchor="end" { @if let Some((rate, _)) = &rate { (rate) "/min" } }
             } @else if column.height == WORKERS.height {
                 text.name x=(left) y=(first) { (fitted(&node.name, 180, 8)) }

@@ -30,12 +30,12 @@ pub fn plot(title: &str, class: &str, samples: &[(Duration, Sample)], value: fn(
         .unwrap_or_default();
     html! {
         figure.card.plot.(if peak == 0 { "flat" } else { class }) {
-            figcaption { (title) strong { (number(samples.last().map_or(0, |(_, sample)| value(sample)))) } }
+            figcaption { span { (title) @if peak > 0 { " " small { "peak " (number(peak)) } } } strong { (number(samples.last().map_or(0, |(_, sample)| value(sample)))) } }
             svg viewBox={ "0 0 " (WIDTH) " " (HEIGHT) } preserveAspectRatio="none" role="img" aria-label={ "At most " (peak) } {
                 polygon points=(format!("{:.1},{HEIGHT} {line} {:.1},{HEIGHT}", ends[0], ends[1])) {}
                 polyline points=(line) {}
             }
-            div.axis { span { (age(span.as_secs())) " ago" } span { "peak " (number(peak)) } span { "now" } }
+            div.axis { span { (age(span.as_secs())) " ago" } span { "now" } }
         }
     }
 }

@@ -185,7 +185,7 @@ fn log(subscription: &Subscription) -> Markup {
             p.note {
                 "The stream " code { (subscription.stream) } " has " (number(subscription.events)) " events in " (subscription.size())
                 ", and keeps each for " (age(definition.retain_seconds)) "."
-                @if !definition.webhook.is_empty() { " They are posted to " (text(&definition.webhook)) "." }
+                @if !definition.webhook.is_empty() { " They are posted to " (text(definition.webhook.split(' ').next().unwrap_or_default())) "." }
             }
             @if subscription.consumers.is_empty() { p.empty { "It has no durable consumer." } } @else {
                 (table(&["Consumer", "#Events behind", "#Oldest unread"], html! {

@@ -40,6 +40,7 @@ impl Manifests {
         let (mut manifests, mut lacking) = (Vec::new(), Vec::new());
         for (target, (_, state)) in self.0 {
             match state.filter(|_| !target.is_secret()) {
+                Some(object) if is_made_again(&object, &gone) => {}
                 Some(object) => manifests.push(manifest(object, &gone)),
                 None => lacking.push(target),
             }
@@ -70,6 +71,15 @@ impl Manifests {
             }
         }
     }
+}
+
+/// Whether it is a pod whose controller was deleted too. That will make new ones, and the work would run twice.
+fn is_made_again(object: &Value, gone: &BTreeSet<String>) -> bool {
+    let mut owners = object["metadata"]["ownerReferences"].as_array().into_iter().flatten();
+    Target::of(object).kind_name() == "Pod"
+        && owners.any(|owner| {
+            owner["controller"] == true && owner["uid"].as_str().is_some_and(|uid| gone.contains(uid))
+        })
 }
 
 /// Removes what the API server sets itself, or refuses in a new object.
@@ -126,6 +136,7 @@ mod tests {
             ),
             deletion("ConfigMap", "c", None),
             deletion("Namespace", "n", Some(json!({}))),
+            deletion("Pod", "p", Some(json!({"ownerReferences": [{"uid": "n", "controller": true}]}))),
             deletion("Secret", "s", Some(json!({}))),
             deletion("Service", "v", None),
             record(json!({"verb": "delete", "refusal": {"code": "held"}})),

@@ -87,13 +87,14 @@ pub async fn run(
     if let Some(why) = unknown.filter(|_| matches == 0) {
         return Err(why.into());
     }
-    if manifests {
+    if manifests && matches > 0 {
         return deleted.print(common.output);
     }
     if matches == 0 {
         let others = some(workers, 10).filter(|_| !filter.workers.is_empty());
         remark(format_args!(
-            "no record matches{}",
+            "no {} matches{}",
+            if manifests { "deletion" } else { "record" },
             others.map(|names| format!("; there are some of {names}")).unwrap_or_default()
         ));
     }
