@@ -37,7 +37,18 @@ pub async fn lead(Lead { options, bus, telemetry }: Lead) -> Result<ExitCode, Er
 }
 
 pub async fn retire(Retire { options, bus }: Retire) -> Result<ExitCode, Error> {
-    let pool = kubebus_leader_pool::retire::run(&bus, options, |target| println!("deleted {target}")).await?;
+    let mut has_deleted = false;
+    let pool = kubebus_leader_pool::retire::run(&bus, options, |target| {
+        has_deleted = true;
+        println!("deleted {target}");
+    })
+    .await?;
+    if !has_deleted {
+        println!(
+            "found nothing to delete by the Lease {}; if the pool's candidates had --lease-name or --lease-namespace, run this again with them",
+            pool.lease_name()
+        );
+    }
     println!("retired {pool}");
     Ok(ExitCode::SUCCESS)
 }

@@ -6,7 +6,8 @@
 use std::sync::Arc;
 
 use kubebus_runtime::{
-    Code, Context, Data, Feed, FeedSet, FeedState, Halt, Intent, Key, Object, Plan, Store, Unknown, Worker,
+    Code, Context, Data, Feed, FeedSet, FeedState, Halt, Intent, Key, Object, Plan, Store, Target, Unknown,
+    Worker,
 };
 use serde_json::json;
 
@@ -15,7 +16,7 @@ use crate::contract::{Contract, Crd, crd_names};
 use crate::objects::{
     Cluster, ClusterClass, ControlPlane, ControlPlaneRef, GROUP, Machine, MachineGroup, VERSION,
 };
-use crate::status::{Decision, Descendants, Inputs, Lookup, decide};
+use crate::status::{Concessions, Decision, Descendants, Inputs, Lookup, Release, decide, needs_release};
 
 /// Descendants, by the key of the Cluster that their label names.
 const BY_CLUSTER: &str = "cluster";
@@ -74,7 +75,12 @@ impl Feeds {
         }
     }
 
-    pub(crate) fn plan(&self, cx: &Context, upstream: Upstream) -> Result<Plan, Halt> {
+    pub(crate) fn plan(
+        &self,
+        cx: &Context,
+        upstream: Upstream,
+        concessions: &mut Concessions,
+    ) -> Result<Plan, Halt> {
         let Some(cluster) = cx.get(&self.clusters, cx.key())?.filter(|cluster| !cluster.paused) else {
             return Ok(Plan::none());
         };
@@ -99,7 +105,7 @@ impl Feeds {
                 machines: data(&machines)?,
             })
         };
-        let decision = decide(&Inputs {
+        let mut inputs = Inputs {
             cluster: &cluster,
             descendants: descendants(),
             control_plane: match &control_plane {
@@ -112,8 +118,13 @@ impl Feeds {
                 Upstream::Present => true,
                 Upstream::Absent => false,
             },
+            release: Release::Since14,
             now: cx.now(),
-        });
+        };
+        if needs_release(&inputs) {
+            inputs.release = release(cx)?;
+        }
+        let decision = decide(&inputs, concessions);
         Ok(intents(&cluster, decision).write_all(warning(&cluster, &control_plane)))
     }
 
@@ -162,6 +173,22 @@ impl Feeds {
     }
 }
 
+/// Tells the release by the schema of Clusters, which the feed of CRDs does not have.
+fn release(cx: &Context) -> Result<Release, Halt> {
+    let crd =
+        Target::new("apiextensions.k8s.io/v1", "CustomResourceDefinition", "", &format!("clusters.{GROUP}"));
+    let crd = cx.ask(Intent::get(crd))?.ok().and_then(|done| done.object).unwrap_or_default();
+    let served =
+        crd["spec"]["versions"].as_array().and_then(|all| all.iter().find(|it| it["name"] == VERSION));
+    let counters = served
+        .and_then(|it| it.pointer("/schema/openAPIV3Schema/properties/status/properties/workers/properties"));
+    Ok(if counters.is_some_and(|fields| fields["versions"].is_null()) {
+        Release::Before14
+    } else {
+        Release::Since14
+    })
+}
+
 fn feed(kind: &str) -> Feed {
     Feed::new(&format!("{GROUP}/{VERSION}"), kind)
 }
@@ -185,7 +212,7 @@ fn data<T>(objects: &Option<Vec<Arc<Object<T>>>>) -> Option<Vec<&T>> {
     Some(objects.as_ref()?.iter().map(|object| &object.data).collect())
 }
 
-fn intents(cluster: &Object<Cluster>, Decision { patch, crowded_out, again_in }: Decision) -> Plan {
+fn intents(cluster: &Object<Cluster>, Decision { patch, crowded_out, conceded, again_in }: Decision) -> Plan {
     let write = patch.map(|patch| {
         cluster
             .patch_status(json!({"status": patch.status}))
@@ -194,6 +221,11 @@ fn intents(cluster: &Object<Cluster>, Decision { patch, crowded_out, again_in }:
     let plan = Plan::none().write_all(write).write_if(!crowded_out.is_empty(), || {
         let message = format!("status.conditions is full, so it lacks {}", crowded_out.join(", "));
         cluster.warning("TooManyConditions", &message)
+    });
+    let plan = plan.write_if(!conceded.is_empty(), || {
+        let fields = conceded.join(", ");
+        let message = format!("Cluster API's controller has replaced what cluster-aggregator computes for {fields}, so that is left as it is");
+        cluster.warning("YieldedToClusterAPI", &message)
     });
     again_in.into_iter().fold(plan, Plan::again_in)
 }

@@ -13,10 +13,11 @@ mod feeds;
 mod objects;
 mod status;
 
-use kubebus_runtime::{Host, Worker, testing::Offline};
+use kubebus_runtime::{Context, Halt, Host, Plan, Reconcile, Worker, testing::Offline};
 
 pub use crds::crds;
 use feeds::Feeds;
+use status::Concessions;
 
 /// The flags of `kubebus cluster-aggregator`.
 #[derive(Clone, Debug, Default, clap::Args)]
@@ -24,7 +25,7 @@ use feeds::Feeds;
 #[non_exhaustive]
 pub struct Options {
     /// Whether Cluster API's own controller writes Cluster status too. Where it does, its mistakes are left
-    /// uncorrected, or the two would overwrite each other for ever
+    /// uncorrected, since it would undo the correction
     #[arg(long, env = "KUBEBUS_CLUSTER_API_CONTROLLER", value_enum, value_name = "WHETHER", default_value_t)]
     cluster_api_controller: Upstream,
 }
@@ -40,6 +41,16 @@ enum Upstream {
     Absent,
 }
 
+struct Aggregator(Feeds, Upstream);
+
+impl Reconcile for Aggregator {
+    type Memory = Concessions;
+
+    async fn reconcile(&self, cx: &Context, concessions: &mut Concessions) -> Result<Plan, Halt> {
+        self.0.plan(cx, self.1, concessions)
+    }
+}
+
 fn declare() -> (Worker, Feeds) {
     let mut worker = Worker::new("cluster-aggregator", env!("CARGO_PKG_VERSION"));
     let feeds = Feeds::declare(&mut worker);
@@ -49,7 +60,7 @@ fn declare() -> (Worker, Feeds) {
 /// The worker with no server, to replay a recorded pass or to try it on objects in memory.
 pub fn offline(options: Options) -> Offline {
     let (worker, feeds) = declare();
-    Offline::new(worker, move |cx| feeds.plan(cx, options.cluster_api_controller))
+    Offline::with(worker, Aggregator(feeds, options.cluster_api_controller))
 }
 
 /// Runs one replica until the host shuts down.
@@ -57,7 +68,7 @@ pub async fn run(host: Host, options: Options) -> Result<(), kubebus_runtime::Er
     let (worker, feeds) = declare();
     let idleness = feeds.report_idleness();
     tokio::select! {
-        ended = worker.run(host, move |cx| feeds.plan(cx, options.cluster_api_controller)) => ended,
+        ended = worker.run_with(host, Aggregator(feeds, options.cluster_api_controller)) => ended,
         () = idleness => Ok(()),
     }
 }

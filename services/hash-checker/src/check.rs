@@ -160,6 +160,8 @@ fn is_final(report: &Option<Report>) -> bool {
 
 /// Asks for the findings. Whatever goes wrong is a finding too, of the kind [`Kind::CannotTell`].
 pub async fn run(bus: &Bus, options: &Options) -> Outcome {
+    // A publisher takes in an edit only once its directory has been still, and has no way to be asked.
+    tokio::time::sleep(6 * crate::publish::STILL).await;
     let deadline = Instant::now() + options.timeout.clamp(ROUND, Duration::from_secs(3600));
     let mut best = Page::default();
     while Instant::now() < deadline && !best.is_final() {

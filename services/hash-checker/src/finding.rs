@@ -70,6 +70,8 @@ pub enum Kind {
     FixedUid,
     /// The mirror pod has labels or annotations that anyone may have added. This is no alarm.
     Note,
+    /// A mirror pod is still terminating after its grace period.
+    Stuck,
     /// There is no verdict. A kind from a later release reads as this one.
     #[serde(other)]
     CannotTell,
@@ -108,7 +110,7 @@ mod tests {
         assert_eq!(
             reasons,
             "MirrorPodMissing MirrorPodStale MirrorPodOrphaned MirrorPodDifferent MirrorPodUnexplained ManifestBroken \
-             ManifestDuplicate ManifestUnknownField ManifestExtraDocuments ManifestFixedUID MirrorPodCannotTell"
+             ManifestDuplicate ManifestUnknownField ManifestExtraDocuments ManifestFixedUID MirrorPodStuck MirrorPodCannotTell"
         );
     }
 }

@@ -25,6 +25,8 @@ pub(crate) struct Mirror {
     pub grace: Duration,
     /// The grace period in seconds, once the pod is being deleted.
     pub deletion_grace: Option<i64>,
+    /// When that grace period ends.
+    pub deadline: Option<Timestamp>,
     pub has_finalizers: bool,
     /// Labels, annotations and spec as JSON text, which is a tenth of the size of a parsed value.
     content: String,
@@ -43,12 +45,14 @@ struct Metadata {
     labels: BTreeMap<String, String>,
     annotations: BTreeMap<String, String>,
     deletion_grace_period_seconds: Option<i64>,
+    deletion_timestamp: Option<Timestamp>,
     finalizers: Vec<String>,
 }
 
 impl From<Whole> for Pod {
     fn from(Whole { metadata, spec }: Whole) -> Self {
-        let Metadata { labels, annotations, deletion_grace_period_seconds, finalizers } = metadata;
+        let Metadata { labels, annotations, deletion_grace_period_seconds, deletion_timestamp, finalizers } =
+            metadata;
         Self(annotations.get(annotation::MIRROR).map(|hash| {
             Box::new(Mirror {
                 node: text_of(&spec["nodeName"]).into(),
@@ -58,6 +62,7 @@ impl From<Whole> for Pod {
                 scope: annotations.get(annotation::SCOPE).filter(|_| hash.len() == 64).cloned(),
                 grace: grace(&spec),
                 deletion_grace: deletion_grace_period_seconds,
+                deadline: deletion_timestamp,
                 has_finalizers: !finalizers.is_empty(),
                 content: json!({"metadata": {"labels": labels, "annotations": annotations}, "spec": spec})
                     .to_string(),
@@ -91,6 +96,11 @@ pub(crate) fn impossible(manifest: &Manifest) -> Option<&'static str> {
     metadata
         .get("resourceVersion")
         .map(|_| "the API server refuses to create a pod that has a resourceVersion")
+}
+
+/// Whether a pod ends for good once its containers have. A kubelet then no longer looks after its mirror pod.
+pub(crate) fn runs_once(manifest: &Manifest) -> bool {
+    matches!(text_of(&manifest.pod["spec"]["restartPolicy"]), "Never" | "OnFailure")
 }
 
 /// The pod that a kubelet would send, with our hash in place of its own.

@@ -29,7 +29,7 @@ use crate::published::{
 };
 
 /// An editor saves in several steps, so the directory is read once it has been still for this long.
-const STILL: Duration = Duration::from_millis(100);
+pub(crate) const STILL: Duration = Duration::from_millis(100);
 /// How often a reading is repeated because an event overtook it.
 const MAX_DELAYS: usize = 5;
 const RETRY_UNREADABLE: Duration = Duration::from_secs(1);

@@ -7,8 +7,8 @@ use std::{
 };
 
 use kubebus_runtime::{
-    Code, Context, Error, Feed, Halt, Handle, Host, Intent, Key, Metadata, NodeSelection, Object, Plan,
-    Reconcile, Refusal, Store, Worker,
+    Code, Context, Error, Feed, Halt, Handle, Host, Intent, Metadata, NodeSelection, Object, Plan, Reconcile,
+    Refusal, Store, Worker,
     bus::{self, Bucket, duration_within},
     metrics::{self, KeyValue},
 };
@@ -69,6 +69,7 @@ struct Checker {
 
 /// Runs one replica until the host shuts down. It manages the `simulated` nodes and audits the rest.
 pub async fn run(host: Host, options: Options, simulated: NodeSelection) -> Result<(), Error> {
+    simulated.check()?;
     DRY_RUNS.add(0, &[]);
     for verb in ["create", "delete", "patch"] {
         WRITES.add(0, &[KeyValue::new("verb", verb)]);
@@ -140,13 +141,14 @@ impl Checker {
         Ok(Objects { node: cx.get(&self.nodes, cx.key())?, pods: pods.collect() })
     }
 
-    fn view<'a>(&self, key: &'a Key, objects: &'a Objects) -> View<'a> {
-        let name = key.as_str();
+    fn view<'a>(&self, cx: &'a Context, objects: &'a Objects) -> View<'a> {
+        let name = cx.key().as_str();
         let catalog = self.manifests.catalog();
         let metadata = objects.node.as_ref().map(|node| &node.metadata);
         let cached = |pod: &'a Object<Pod>| Some(CachedMirror { uid: &pod.uid, mirror: pod.0.as_deref()? });
         View {
             node: name,
+            time: cx.now(),
             node_uid: objects.node.as_ref().map(|node| node.uid.as_str()),
             simulated: metadata
                 .is_some_and(|node| self.simulated.selects(name, &node.labels, &node.annotations)),
@@ -176,7 +178,7 @@ impl Reconcile for Driver {
             let report = Report { covered: true, provisional: true, findings };
             kept.posted = Some(checker.reports.post(node, report, Vec::new()));
         })?;
-        let view = checker.view(cx.key(), &objects);
+        let view = checker.view(cx, &objects);
         let Decision { actions, findings, alarms, events, provisional, again_at } =
             decide(&view, checker.settings, &mut kept.memory, Instant::now());
         let mut report = Report { covered: !view.covering.is_empty(), provisional, findings };

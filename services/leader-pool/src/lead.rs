@@ -65,6 +65,9 @@ pub struct Options {
     /// Keep this folder's manifests applied while leading
     #[arg(long, env = "KUBEBUS_APPLY", value_name = "DIR")]
     apply: Option<PathBuf>,
+    /// Take an object over from an older version of the pool, once that has no candidate
+    #[arg(long, env = "KUBEBUS_TAKE_OVER", requires_all = ["apply", "version"])]
+    take_over: bool,
     /// Run this while leading
     #[arg(last = true, value_name = "CMD")]
     command: Vec<OsString>,
@@ -77,7 +80,8 @@ pub async fn run(bus: &bus::Options, health: &Health, options: Options) -> Resul
     let program = Program::find(&options.command)?;
     let timeout =
         options.timeout.unwrap_or(if program.is_some() { COMMAND_TIMEOUT } else { DEFAULT_TIMEOUT });
-    let applier = options.apply.map(|dir| Applier::open(dir, &pool, health)).transpose()?;
+    let applier =
+        options.apply.map(|dir| Applier::open(dir, &pool, options.take_over, health)).transpose()?;
     let mut signals = Signals::catch()?;
     let identity = pool.identity();
     let bus = tokio::select! {

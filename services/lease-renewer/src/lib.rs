@@ -46,6 +46,7 @@ pub struct Options {
 
 /// Runs one replica until the host shuts down.
 pub async fn run(host: Host, options: Options, selection: NodeSelection) -> Result<(), Error> {
+    selection.check()?;
     let mut worker = Worker::new("lease-renewer", env!("CARGO_PKG_VERSION"))
         .concurrency(options.node_lease_parallelism.into());
     let chosen = selection.clone();
@@ -104,7 +105,7 @@ impl Renewer {
         };
         let disregarded = matches(&self.options.disregard_status_with_label_selector, &node.metadata.labels)
             || matches(&self.options.disregard_status_with_annotation_selector, &node.metadata.annotations);
-        status::repair(node, !disregarded, cx.now())
+        status::repair(node, !disregarded, self.selection.node_ip, cx.now())
     }
 
     /// Sends a write that is not a Lease's, if there is room. Whatever becomes of it, the key runs again at

@@ -1,5 +1,7 @@
 //! The status that makes a simulated node Ready and schedulable.
 
+use std::net::IpAddr;
+
 use jiff::Timestamp;
 use kubebus_runtime::{Intent, Metadata, NodeSelection, Object, protocol::names::SIMULATED_LABEL};
 use serde::Deserialize;
@@ -32,6 +34,13 @@ struct Status {
     capacity: Resources,
     allocatable: Resources,
     node_info: NodeInfo,
+    addresses: Vec<Address>,
+}
+
+#[derive(Debug, Default, PartialEq, Deserialize)]
+#[serde(default)]
+struct Address {
+    r#type: String,
 }
 
 #[derive(Debug, Default, PartialEq, Deserialize)]
@@ -75,8 +84,13 @@ impl Resources {
 }
 
 /// The write that a node needs, if any. The label goes with the status, so the node is never Ready without it.
-pub(crate) fn repair(node: &Object<Node>, status_is_ours: bool, now: Timestamp) -> Option<Intent> {
-    let status = status_patch(&node.status, now).filter(|_| status_is_ours);
+pub(crate) fn repair(
+    node: &Object<Node>,
+    status_is_ours: bool,
+    ip: Option<IpAddr>,
+    now: Timestamp,
+) -> Option<Intent> {
+    let status = status_patch(node, ip, now).filter(|_| status_is_ours);
     let reason = match status {
         Some(_) => "a simulated node is Ready while its Lease is held",
         None => "the label keeps pods that must really run off a simulated node",
@@ -90,7 +104,8 @@ pub(crate) fn repair(node: &Object<Node>, status_is_ours: bool, now: Timestamp) 
 
 /// Holds only what must change, so a condition's `lastTransitionTime` moves only with its status. A pressure
 /// that someone set to True is left so.
-fn status_patch(status: &Status, now: Timestamp) -> Option<Value> {
+fn status_patch(node: &Object<Node>, ip: Option<IpAddr>, now: Timestamp) -> Option<Value> {
+    let status = &node.status;
     let now = format!("{now:.0}");
     let conditions = CONDITIONS.into_iter().filter_map(|(kind, healthy, reason)| {
         let current = status.conditions.iter().find(|condition| condition.r#type == kind).map(|condition| &*condition.status);
@@ -108,7 +123,15 @@ fn status_patch(status: &Status, now: Timestamp) -> Option<Value> {
     let NodeInfo { architecture, operating_system, kubelet_version, .. } = &status.node_info;
     let info = NODE_INFO.into_iter().zip([architecture, operating_system, kubelet_version]);
     let lacking_info = info.filter(|(_, given)| given.is_empty()).map(|(default, _)| default);
-    let parts: [(_, Value); 4] = [
+    let addresses =
+        ip.map(|ip| ("InternalIP", ip.to_string())).into_iter().chain([("Hostname", node.name.clone())]);
+    let lacking_addresses =
+        addresses.filter(|(kind, _)| status.addresses.iter().all(|given| given.r#type != *kind));
+    let parts: [(_, Value); 5] = [
+        (
+            "addresses",
+            lacking_addresses.map(|(kind, address)| json!({"type": kind, "address": address})).collect(),
+        ),
         ("conditions", conditions.collect()),
         ("capacity", lacking(&status.capacity, &status.allocatable)),
         ("allocatable", lacking(&status.allocatable, &status.capacity)),
@@ -128,14 +151,16 @@ mod tests {
     use super::*;
 
     fn repaired(status: Value) -> Value {
-        let node = Object::from_json(&json!({"status": status})).unwrap();
-        repair(&node, true, Timestamp::UNIX_EPOCH).map_or(Value::Null, |intent| intent.body["status"].clone())
+        let node = Object::from_json(&json!({"metadata": {"name": "n"}, "status": status})).unwrap();
+        repair(&node, true, "10.1.0.1".parse().ok(), Timestamp::UNIX_EPOCH)
+            .map_or(Value::Null, |intent| intent.body["status"].clone())
     }
 
     #[test]
     fn a_node_is_labelled_once_even_if_its_status_is_left_alone() {
-        let patch =
-            |node| repair(&Object::from_json(&node).unwrap(), false, Timestamp::UNIX_EPOCH).map(|it| it.body);
+        let patch = |node| {
+            repair(&Object::from_json(&node).unwrap(), false, None, Timestamp::UNIX_EPOCH).map(|it| it.body)
+        };
         let labelled = json!({"metadata": {"labels": {"kubebus.io/simulated": "true"}}});
         assert_eq!(patch(json!({})), Some(labelled.clone()));
         assert_eq!(patch(labelled), None);
@@ -158,6 +183,17 @@ mod tests {
         assert!(is_machine("b", json!({})));
         assert!(!is_machine("", json!({})));
         assert!(!is_machine("b", json!({"kwok.x-k8s.io/node": "fake"})));
+    }
+
+    #[test]
+    fn only_the_addresses_that_a_node_lacks_are_added() {
+        let [ip, host] = [("InternalIP", "10.1.0.1"), ("Hostname", "n")]
+            .map(|(kind, address)| json!({"type": kind, "address": address}));
+        assert_eq!(repaired(json!({}))["addresses"], json!([ip, host]));
+        assert_eq!(
+            repaired(json!({"addresses": [{"type": "InternalIP", "address": "10.9.9.9"}]}))["addresses"],
+            json!([host])
+        );
     }
 
     #[test]

@@ -1,30 +1,68 @@
-//! Stands in for the kubelet of simulated nodes: it makes their pods Running and Ready, restores them after
-//! a lapse, and completes their deletion.
+//! Stands in for the kubelet of simulated nodes: it gives their pods addresses, makes them Running and Ready,
+//! restores them after a lapse, and completes their deletion.
 //!
-//! This file is the whole of the wiring that a worker needs. What a pod's status should be is in `pod`.
+//! This file is the whole of the wiring that a worker needs. What a pod does next is in `pod`, and the status that
+//! shows it in `status`.
 
+mod address;
+mod delays;
 mod pod;
+mod status;
 
+use std::time::Duration;
+
+use ipnet::IpNet;
 use kubebus_runtime::{
-    Condition, Context, Error, Feed, Halt, Host, Metadata, NodeSelection, Object, Plan, Store, Worker,
+    Condition, Conditions, Context, Error, Feed, Halt, Host, Intent, Metadata, NodeSelection, Object, Plan,
+    Store, Worker, protocol::names::sha256_hex,
 };
 use serde::Deserialize;
 
-use crate::pod::{Pod, Status, Step};
+use crate::{
+    address::{Address, BY_IP, DEFAULT_RANGE},
+    pod::{Pod, Step},
+};
 
 /// Only these fields are cached, and a change to any other, such as a heartbeat, runs no key.
 #[derive(Default, Deserialize, PartialEq)]
 #[serde(default)]
 struct Node {
     metadata: Metadata,
-    status: Status,
+    spec: NodeSpec,
+    status: NodeStatus,
+}
+
+#[derive(Default, Deserialize, PartialEq)]
+#[serde(default)]
+struct NodeSpec {
+    #[serde(rename = "podCIDR")]
+    pod_cidr: String,
+}
+
+#[derive(Default, Deserialize, PartialEq)]
+#[serde(default)]
+struct NodeStatus {
+    conditions: Conditions,
+    addresses: Vec<NodeAddress>,
+}
+
+#[derive(Default, Deserialize, PartialEq)]
+#[serde(default)]
+struct NodeAddress {
+    r#type: String,
+    address: String,
 }
 
 /// Runs one replica until the host shuts down.
 pub async fn run(host: Host, selection: NodeSelection) -> Result<(), Error> {
+    selection.check()?;
     let mut worker = Worker::new("pod-simulator", env!("CARGO_PKG_VERSION"));
     let nodes = worker.feed::<Node>(selection.feed()).build();
-    let pods = worker.feed::<Pod>(Feed::new("v1", "Pod")).keys(|pod| [pod.key()]).build();
+    let pods = worker
+        .feed::<Pod>(Feed::new("v1", "Pod"))
+        .keys(|pod| [pod.key()])
+        .index(BY_IP, |pod| pod.held_ip().map(str::to_owned))
+        .build();
     worker.run(host, move |cx| reconcile(cx, &pods, &nodes, &selection)).await
 }
 
@@ -35,11 +73,17 @@ fn reconcile(
     selection: &NodeSelection,
 ) -> Result<Plan, Halt> {
     let Some(pod) = cx.get(pods, cx.key())? else { return Ok(Plan::none()) };
-    let Some(step) = pod.next_step() else { return Ok(Plan::none()) };
+    let next = pod.next_step(&pod.uid);
+    let is_addressed = |ip| cx.list(pods, BY_IP, ip).map(|holders| holders.len() == 1);
+    if next.is_none() && (!pod.needs_ip() || pod.held_ip().map_or(Ok(false), is_addressed)?) {
+        return Ok(Plan::none());
+    }
+    let step = next.map(|(step, _)| step);
 
     // A pod with no grace left was either removed a moment ago, or its deletion was cut off. A get tells
     // which, and spares a second delete in the usual case.
-    if step == Step::FinishRemoval && cx.fresh::<Pod>(pod.target())?.is_none_or(|fresh| fresh.uid != pod.uid)
+    if step == Some(Step::FinishRemoval)
+        && cx.fresh::<Pod>(pod.target())?.is_none_or(|fresh| fresh.uid != pod.uid)
     {
         return Ok(Plan::none());
     }
@@ -52,28 +96,79 @@ fn reconcile(
     };
     let Some(node) = node.filter(|node| is_alive(node)) else { return Ok(Plan::none()) };
 
+    let now = cx.now();
+    let wait = next.map(|(_, due)| now.duration_until(due)).filter(|wait| wait.is_positive());
+    let mut ip = None;
+    if pod.needs_ip() {
+        let range = node.spec.pod_cidr.parse().ok().or(selection.cidr).unwrap_or(DEFAULT_RANGE);
+        match address::find(cx, pods, &pod, range)? {
+            Address::Settled => {}
+            Address::Sure(free) if step == Some(Step::Start) && wait.is_none() => ip = Some(free),
+            Address::Sure(free) | Address::Choice(free) => {
+                return Ok(pod
+                    .patch_status(status::addressed(Some(free)))
+                    .because("it needs an IP of its own")
+                    .into());
+            }
+            Address::Contested => return Ok(Plan::none()),
+            // One that runs already goes on without an address.
+            Address::Exhausted if step.is_some() && !pod.is_pending() && wait.is_none() => {}
+            Address::Exhausted => {
+                return Ok(wait
+                    .into_iter()
+                    .fold(exhausted(&pod, range), |plan, wait| plan.again_in(wait.unsigned_abs())));
+            }
+        }
+    }
+    let Some(step) = step else { return Ok(Plan::none()) };
+    if let Some(wait) = wait {
+        return Ok(Plan::none().again_in(wait.unsigned_abs()));
+    }
+
     // Feeds are not ordered with one another: this pod may be unready because of a lapse that the node's
     // feed has yet to show, or be terminating on a node that has become a real one.
-    if matches!(step, Step::Restore | Step::Refuse | Step::Remove | Step::FinishRemoval)
+    if !matches!(step, Step::Start | Step::Complete)
         && !cx.fresh(node.target())?.is_some_and(|node| is_alive(&node))
     {
-        return Ok(Plan::none().again_in(std::time::Duration::from_secs(5)));
+        return Ok(Plan::none().again_in(Duration::from_secs(5)));
     }
 
     // Each of these carries the pod's uid and resourceVersion, so it cannot hit a successor of the same name.
-    let now = cx.now();
-    Ok(Plan::from(match step {
-        Step::Start => {
-            pod.patch_status(pod.started(now)).strategic().because("scheduled to a simulated node")
-        }
-        Step::Restore => pod.patch_status(pod.restored(now)).strategic().because("unready on a Ready node"),
-        Step::Complete => pod.patch_status(pod.completed(now)).strategic().because("a Job's pod has run"),
+    let patch = |status, reason| pod.patch_status(status).strategic().because(reason);
+    let internal = node.status.addresses.iter().find(|address| address.r#type == "InternalIP");
+    let host_ip = internal.and_then(|internal| internal.address.parse().ok()).or(selection.node_ip);
+    let write: Intent = match step {
+        Step::Start => patch(pod.started(ip, host_ip, now), "scheduled to a simulated node"),
+        Step::Restore => patch(pod.with_readiness(now), "unready on a Ready node"),
+        Step::Withdraw => patch(pod.with_readiness(now), "a container or a readiness gate has failed"),
+        Step::Complete => patch(pod.ended(0, now), "a Job's pod has run"),
+        Step::Stop { exit_code } => patch(pod.ended(exit_code, now), "it is deleted, so its containers stop"),
         Step::Refuse => match pod.withdrawn(now) {
-            Some(patch) => pod.patch_status(patch).strategic().because("kubebus cannot run on a simulated node"),
+            Some(status) => patch(status, "kubebus cannot run on a simulated node"),
             None => pod.warning("NotSimulated", "this pod of kubebus is on a simulated node, where it cannot run; taint the node, and delete the pod"),
         },
         Step::Remove | Step::FinishRemoval => {
             pod.delete().grace_seconds(0).because("terminating on a simulated node")
         }
-    }))
+    };
+    let fault = pod.delays().fault().filter(|_| step == Step::Start);
+    Ok(Plan::from(write).write_all(fault.map(|message| pod.warning("InvalidDelay", &message))))
+}
+
+/// The search was tracked, so the pod runs again when one of the addresses is freed.
+fn exhausted(pod: &Object<Pod>, range: IpNet) -> Plan {
+    let message = format!(
+        "{} has no free address; delete some pods, or widen the node's podCIDR or --cidr",
+        range.trunc()
+    );
+    Plan::none()
+        .write_if(pod.held_ip().is_some(), || {
+            pod.patch_status(status::addressed(None)).because("another pod has its IP")
+        })
+        .write(pod.warning("NoFreeAddress", &message))
+}
+
+/// A number that looks random, and is the same on every replica.
+fn dice(seed: &[&str]) -> u64 {
+    u64::from_str_radix(&sha256_hex(seed.join("/").as_bytes())[..16], 16).unwrap_or(0)
 }

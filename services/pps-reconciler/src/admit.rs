@@ -11,7 +11,7 @@ use serde_json::Value;
 
 use crate::feeds::{BY_TARGET, Feeds};
 use crate::objects::{Pod, Reference};
-use crate::state::{KIND, Shape, State};
+use crate::state::{KIND, Shape, Spec, State};
 use crate::whitelist::{CONFIG_MAP, built_in};
 use crate::{pin, validate};
 
@@ -61,12 +61,21 @@ impl Admission for Admitter {
         let state: State = request.read()?;
         let old = request.read_old::<State>()?;
         let old = old.as_ref().map(|old| &old.spec);
+        let api_version = request.object["apiVersion"].as_str().unwrap_or_default();
+        if old.is_some_and(Spec::has_lost_keys)
+            && let Ok(Some(served)) = self.feeds.states.last_known().served()
+            && served != api_version
+        {
+            return Err(Refusal::Invalid(format!(
+                "apiVersion: the CRD does not convert between its versions, so a write at {api_version} would lose the label keys, and the pods their pins; use {served}, whose list is called {}",
+                Shape::of(&served).keys_field()
+            )));
+        }
         // An unchanged spec is allowed even if it is invalid by now, so that finalizers can be removed.
         if old == Some(&state.spec) {
             return Ok(());
         }
-        let shape = Shape::of(request.object["apiVersion"].as_str().unwrap_or_default());
-        let mut faults = validate::faults(&state.spec, old, shape);
+        let mut faults = validate::faults(&state.spec, old, Shape::of(api_version));
         match self.faults_in_cluster(&request.namespace, &state).await {
             Ok(more) => faults.extend(more),
             Err(unknown) if faults.is_empty() => return Err(unknown),

@@ -1,6 +1,6 @@
 //! The caches of one replica, and the task that keeps its feeds in step with the whitelist.
 
-use std::convert::Infallible;
+use std::{convert::Infallible, sync::Arc};
 
 use kubebus_runtime::{Context, Feed, FeedSet, Halt, Key, Object, Store, Target, Worker};
 use parking_lot::Mutex;
@@ -89,6 +89,26 @@ impl Feeds {
             return Ok(Some(Whitelist::default()));
         }
         Ok(self.whitelist(cx.get(&self.config, &self.config_key())?.as_deref()))
+    }
+
+    /// The StatefulSet of the same name through which a workload owns its pods, if it owns none itself.
+    pub fn delegate_of(
+        &self,
+        cx: &Context,
+        workload: &Reference,
+        uid: &str,
+    ) -> Option<Arc<Object<Workload>>> {
+        if built_in(workload).is_some() {
+            return None;
+        }
+        let key = Key::new(cx.key().namespace(), &workload.name);
+        let owned = [NATIVE, ADVANCED].into_iter().find_map(|api_version| {
+            let found = cx
+                .get(&cx.store(&self.workloads, &Feed::new(api_version, STATEFUL_SET)).ok()?, &key)
+                .ok()??;
+            found.metadata.owner_references.iter().any(|owner| owner.uid == uid).then_some(found)
+        });
+        owned.filter(|_| cx.list(&self.pods, BY_OWNER, uid).is_ok_and(|pods| pods.is_empty()))
     }
 
     pub fn last_good(&self) -> Option<Whitelist> {

@@ -4,7 +4,7 @@ use kubebus_runtime::Object;
 use serde_json::{Value, json};
 
 use crate::objects::Reference;
-use crate::state::{AnnotationKey, KIND, Preferred, RESTORE, Shape, Spec, State, Topology};
+use crate::state::{AnnotationKey, GENERATED, KIND, Preferred, RESTORE, Shape, Spec, State, Topology};
 use crate::workload::Workload;
 
 #[derive(Debug, PartialEq)]
@@ -44,7 +44,10 @@ pub(crate) fn decide(
             None => Step::Create(new_object(workload, shape, &spec, restore)),
         };
     };
-    if !owned {
+    let is_orphan = existing.is_generated()
+        && existing.metadata.owner_references.is_empty()
+        && existing.spec.target.matches(&reference);
+    if !owned && !is_orphan {
         // One left by an earlier workload of this name is about to be collected.
         if owner.is_some_and(|owner| owner.reference.matches(&reference)) {
             return Step::Nothing;
@@ -55,12 +58,16 @@ pub(crate) fn decide(
     if existing.spec.target.matches(&spec.target) {
         spec.target = existing.spec.target.clone();
     }
-    if existing.spec == spec && existing.restores_annotations() == restore {
+    // No annotation sets the policy, so users set it on the object.
+    spec.retention.clone_from(&existing.spec.retention);
+    if owned && existing.is_generated() && existing.spec == spec && existing.restores_annotations() == restore
+    {
         return Step::Nothing;
     }
-    let mut patch = json!({"spec": spec.to_json(shape)});
-    if existing.restores_annotations() != restore {
-        patch["metadata"] = json!({"annotations": {RESTORE: restore.then_some("true")}});
+    let annotations = json!({GENERATED: "true", RESTORE: restore.then_some("true")});
+    let mut patch = json!({"metadata": {"annotations": annotations}, "spec": spec.to_json(shape)});
+    if is_orphan {
+        patch["metadata"]["ownerReferences"] = json!([workload.as_controller()]);
     }
     Step::Patch(patch)
 }
@@ -91,10 +98,11 @@ fn new_object(workload: &Object<Workload>, shape: Shape, spec: &Spec, restore: b
         "metadata": {"namespace": workload.namespace, "name": workload.name, "ownerReferences": [workload.as_controller()]},
     });
     // Merging leaves out the nulls.
-    json_patch::merge(&mut object, &json!({"spec": spec.to_json(shape)}));
-    if restore {
-        object["metadata"]["annotations"] = json!({RESTORE: "true"});
-    }
+    let annotations = json!({GENERATED: "true", RESTORE: restore.then_some("true")});
+    json_patch::merge(
+        &mut object,
+        &json!({"metadata": {"annotations": annotations}, "spec": spec.to_json(shape)}),
+    );
     object
 }
 
@@ -140,7 +148,7 @@ mod tests {
         let expected = json!({
             "apiVersion": "apps.kruise.io/v1beta1",
             "kind": "PersistentPodState",
-            "metadata": {"namespace": "shop", "name": "web", "ownerReferences": [owner]},
+            "metadata": {"namespace": "shop", "name": "web", "ownerReferences": [owner], "annotations": {GENERATED: "true"}},
             "spec": {
                 "targetRef": {"apiVersion": "apps/v1", "kind": "StatefulSet", "name": "web"},
                 "requiredPersistentTopology": {"keys": ["a", "b"]},
@@ -169,14 +177,27 @@ mod tests {
     }
 
     #[test]
-    fn a_patch_replaces_the_whole_spec() {
+    fn a_patch_replaces_the_whole_spec_but_for_the_retention_policy() {
         let mut stored =
             generated(&json!({SWITCH: "true", PREFERRED: "host", SAVED: "address", RESTORE: "true"}));
         assert!(parse::<State>(stored.clone()).restores_annotations());
         stored["spec"]["persistentPodStateRetentionPolicy"] = json!("WhenDeleted");
         let Step::Patch(patch) = step(&zoned(), Some(&stored)) else { panic!("nothing was patched") };
         json_patch::merge(&mut stored, &patch);
-        assert_eq!(parse::<State>(stored), parse(generated(&zoned())));
+        let mut expected = generated(&zoned());
+        expected["spec"]["persistentPodStateRetentionPolicy"] = json!("WhenDeleted");
+        assert_eq!((step(&zoned(), Some(&stored)), stored), (Step::Nothing, expected));
+    }
+
+    #[test]
+    fn an_orphan_is_adopted_and_an_object_from_before_the_mark_gets_it() {
+        for lost in ["ownerReferences", "annotations"] {
+            let mut stored = generated(&zoned());
+            stored["metadata"].as_object_mut().unwrap().remove(lost);
+            let Step::Patch(patch) = step(&zoned(), Some(&stored)) else { panic!("nothing was patched") };
+            json_patch::merge(&mut stored, &patch);
+            assert_eq!(stored, generated(&zoned()));
+        }
     }
 
     #[test]

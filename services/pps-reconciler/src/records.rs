@@ -26,7 +26,13 @@ pub(crate) fn update(spec: &Spec, old: &Records, wanted: Option<&Ordinals>, acti
     if !spec.has_lost_keys() {
         records.extend(active.iter().filter_map(|(name, record)| Some((name.clone(), record.clone()?))));
     }
-    if let Some(wanted) = wanted.filter(|_| spec.prunes_when_scaled()) {
+    let [recorded, running] = [
+        records.keys().filter_map(|name| ordinal(name)).count(),
+        active.keys().filter_map(|name| ordinal(name)).count(),
+    ];
+    if let Some(wanted) =
+        wanted.filter(|wanted| spec.prunes_when_scaled() && wanted.may_prune(recorded, running))
+    {
         records
             .retain(|name, _| active.contains_key(name) || ordinal(name).is_none_or(|n| wanted.contains(n)));
     }
@@ -119,6 +125,20 @@ mod tests {
         let old = records(&["web-0", "web-1", "web-x", "web-", "7"]);
         let new = update(&Spec::default(), &old, Some(&first(0)), &[("web-1".into(), None)].into());
         assert_eq!(forgotten(&old, &new), ["web-0"]);
+    }
+
+    #[test]
+    fn a_custom_kind_loses_a_record_only_while_it_is_complete_without_that_pod() {
+        let workload: crate::workload::Workload = parse(json!({"spec": {"replicas": 2}}));
+        let wanted = workload.ordinals(&crate::testing::reference("pingcap.com/v1", "Set", "db"));
+        let lost = |old: &[&str], active: &[&str]| {
+            let old = records(old);
+            let active = active.iter().map(|name| (name.to_string(), None)).collect();
+            forgotten(&old, &update(&Spec::default(), &old, wanted.as_ref(), &active)).join(" ")
+        };
+        assert_eq!(lost(&["db-0", "db-2"], &["db-0"]), "");
+        assert_eq!(lost(&["db-0", "db-1", "db-2"], &["db-0"]), "", "either may be the one that is skipped");
+        assert_eq!(lost(&["db-0", "db-1", "db-2"], &["db-0", "db-1"]), "db-2");
     }
 
     #[test]

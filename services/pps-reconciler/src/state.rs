@@ -12,6 +12,8 @@ pub(crate) const GROUP: &str = "apps.kruise.io";
 pub(crate) const KIND: &str = "PersistentPodState";
 /// Set to `true` on a PersistentPodState, it has saved annotations put back on new pods.
 pub(crate) const RESTORE: &str = "kubebus.io/restore-pod-annotations";
+/// Set to `true` on a PersistentPodState that was generated. Unlike its owner reference, it outlasts being orphaned.
+pub(crate) const GENERATED: &str = "kubebus.io/generated";
 /// The weights that the API server accepts in a pod's affinity.
 pub(crate) const WEIGHTS: RangeInclusive<i64> = 1..=100;
 
@@ -51,6 +53,10 @@ pub(crate) struct State {
 }
 
 impl State {
+    pub fn is_generated(&self) -> bool {
+        self.metadata.annotations.get(GENERATED).is_some_and(|value| value == "true")
+    }
+
     pub fn restores_annotations(&self) -> bool {
         self.metadata.annotations.get(RESTORE).is_some_and(|value| value == "true")
     }

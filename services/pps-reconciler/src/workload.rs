@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 use serde::Deserialize;
 use serde_json::Value;
 
-use crate::objects::Reference;
+use crate::objects::{Owner, Reference};
 use crate::whitelist::{ADVANCED, built_in};
 
 #[derive(Debug, Default, Deserialize, PartialEq)]
@@ -19,7 +19,9 @@ pub(crate) struct Workload {
 #[serde(default, rename_all = "camelCase")]
 pub(crate) struct WorkloadMetadata {
     pub annotations: Annotations,
+    pub owner_references: Vec<Owner>,
     deletion_timestamp: Option<String>,
+    finalizers: Vec<String>,
 }
 
 #[derive(Debug, Default, Deserialize, PartialEq)]
@@ -57,6 +59,11 @@ impl Workload {
         self.metadata.deletion_timestamp.is_some()
     }
 
+    /// Whether it is being deleted with `--cascade=orphan`, which leaves its pods running.
+    pub fn is_orphaning(&self) -> bool {
+        self.metadata.finalizers.iter().any(|name| name == "orphan")
+    }
+
     /// The ordinals wanted by this workload, of `target`'s kind, or `None` if it does not say.
     pub fn ordinals(&self, target: &Reference) -> Option<Ordinals> {
         let built_in = built_in(target);
@@ -64,13 +71,13 @@ impl Workload {
         let replicas = spec.and_then(|spec| spec.replicas.as_u64()).or(built_in.map(|_| 1))?;
         let advanced = spec.filter(|_| built_in == Some(ADVANCED));
         let reserved = advanced.and_then(|spec| reserved(&spec.reserve_ordinals)).unwrap_or_default();
-        Some(Ordinals { reserved, ..self.scaled_to(replicas) })
+        Some(Ordinals { reserved, may_have_holes: built_in.is_none(), ..self.scaled_to(replicas) })
     }
 
     /// The ordinals for a count of replicas that comes from elsewhere.
     pub fn scaled_to(&self, replicas: u64) -> Ordinals {
         let start = self.spec.as_ref().and_then(|spec| spec.ordinals["start"].as_u64()).unwrap_or(0);
-        Ordinals { start, replicas, reserved: Vec::new() }
+        Ordinals { start, replicas, reserved: Vec::new(), may_have_holes: false }
     }
 }
 
@@ -96,9 +103,16 @@ pub(crate) struct Ordinals {
     start: u64,
     replicas: u64,
     reserved: Vec<RangeInclusive<u64>>,
+    /// A custom kind may skip ordinals in a way of its own, and then its pods have higher ones than these.
+    may_have_holes: bool,
 }
 
 impl Ordinals {
+    /// Whether a pod beyond these ordinals is known to be gone for good, given how many records and active pods there are.
+    pub fn may_prune(&self, records: usize, active: usize) -> bool {
+        !self.may_have_holes || (records as u64 > self.replicas && active as u64 >= self.replicas)
+    }
+
     /// Counts by ranges, since one range may hold billions of ordinals.
     pub fn contains(&self, ordinal: u64) -> bool {
         if ordinal < self.start || self.reserved.iter().any(|range| range.contains(&ordinal)) {

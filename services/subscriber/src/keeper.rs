@@ -68,6 +68,8 @@ struct Keeper<'a> {
     /// The checkpoint as it was last stored.
     saved: Checkpoint,
     opening: Opening,
+    /// Where the log began at the last two looks, the earlier one first.
+    firsts: [u64; 2],
     lanes: Arc<Mutex<Lanes>>,
 }
 
@@ -99,6 +101,7 @@ impl<'a> Keeper<'a> {
             encoder: Encoder::new(bus.subjects(), subscription.name(), &definition.feed.kind, max_body),
             lanes: Arc::new(Mutex::new(Lanes::resume(&checkpoint.cursor))),
             saved: Checkpoint::default(),
+            firsts: [extent.first.max(1); 2],
             subscription,
             log,
             store,
@@ -222,7 +225,9 @@ impl<'a> Keeper<'a> {
         if self.subscription.endpoint.is_some() {
             unread.insert(WEBHOOK.into(), Some(self.lanes.lock().cursor().first_unposted()));
         }
-        match overrun::observe(&mut self.checkpoint.needs, &log, unread) {
+        let earlier_first = self.firsts[0];
+        self.firsts = [self.firsts[1], log.first.max(1)];
+        match overrun::observe(&mut self.checkpoint.needs, &log, earlier_first, unread) {
             missed_by if missed_by.is_empty() => Ok(()),
             missed_by => self.sync(Some(Reason::Overrun), &missed_by).await,
         }

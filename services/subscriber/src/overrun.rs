@@ -16,19 +16,30 @@ const NEW: u64 = u64::MAX;
 pub(crate) type Unread = BTreeMap<String, Option<u64>>;
 
 /// Brings `needs` up to date, and gives the consumers that may have missed an event. `log` must be no newer than
-/// `unread`.
-pub(crate) fn observe(needs: &mut BTreeMap<String, u64>, log: &Extent, unread: Unread) -> Vec<String> {
+/// `unread`. `earlier_first` is where the log began two looks ago.
+pub(crate) fn observe(
+    needs: &mut BTreeMap<String, u64>,
+    log: &Extent,
+    earlier_first: u64,
+    unread: Unread,
+) -> Vec<String> {
     let before = std::mem::take(needs);
     let mut missed = Vec::new();
     for (consumer, next) in unread.into_iter().take(MAX_CONSUMERS) {
         let known = before.get(&consumer).copied();
+        let is_at_the_edge = next.is_some_and(|next| next <= log.first);
         // The log is dropping events, and this consumer may have been made a moment ago, with no time to read any.
-        if known.is_none() && log.first > 1 && next.is_some_and(|next| next <= log.first) {
+        if known.is_none() && log.first > 1 && is_at_the_edge {
             needs.insert(consumer, NEW);
             continue;
         }
-        // A new consumer has missed nothing, wherever the log begins.
-        let needed = known.filter(|needed| *needed != NEW).unwrap_or(log.first);
+        let needed = match known {
+            // It has still read nothing, and was made when the log began there, or later.
+            Some(NEW) if is_at_the_edge => earlier_first,
+            // A new consumer has missed nothing, wherever the log begins.
+            Some(NEW) | None => log.first,
+            Some(needed) => needed,
+        };
         if needed < log.first {
             missed.push(consumer.clone());
         }
@@ -47,7 +58,8 @@ mod tests {
     use super::*;
 
     fn has_missed(needs: &mut BTreeMap<String, u64>, [first, last]: [u64; 2], next: Option<u64>) -> bool {
-        !observe(needs, &Extent { first, last, ..Extent::default() }, [("c".into(), next)].into()).is_empty()
+        !observe(needs, &Extent { first, last, ..Extent::default() }, 1, [("c".into(), next)].into())
+            .is_empty()
     }
 
     #[test]
@@ -58,6 +70,13 @@ mod tests {
         // Its filter matched nothing for a long time, so its last acknowledgement is old.
         assert!(!has_missed(needs, [110, 130], Some(60)));
         assert!(!has_missed(needs, [121, 140], Some(60)));
+    }
+
+    #[test]
+    fn a_consumer_that_is_overrun_before_the_first_look_at_it_is_noticed_at_the_second() {
+        let needs = &mut BTreeMap::new();
+        assert!(!has_missed(needs, [3, 12], Some(3)));
+        assert!(has_missed(needs, [3, 12], Some(3)));
     }
 
     #[test]

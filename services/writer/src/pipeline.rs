@@ -120,7 +120,7 @@ impl Pipeline {
         self.policy.kinds.check(intent.target.group(), &intent.target.kind)?;
         // In this order, an intent that the queue refuses costs its worker no budget.
         let ticket = self.lanes.enter(worker, request, *weight)?;
-        self.guards.admit(worker, intent)?;
+        self.guards.admit(worker, request)?;
         Ok(ticket)
     }
 
@@ -155,7 +155,7 @@ impl Pipeline {
         };
         drop(ticket);
 
-        self.guards.after(worker, intent, findings, &outcome, effect.diff.as_ref()).await;
+        self.guards.after(worker, request, findings, &outcome, effect.diff.as_ref()).await;
         self.finish(incoming, outcome, effect).await;
     }
 

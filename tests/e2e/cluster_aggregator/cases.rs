@@ -1,4 +1,4 @@
-//! Cases derived from Cluster API's tests, on Cluster API's own CRDs. Both are kept outside this repository.
+//! Cases from Cluster API's tests and from its real controller, on its own CRDs. All are kept outside this repository.
 
 use kubebus_sandbox::{Api, Sandbox, Service, condition, eventually};
 use serde_json::{Value, json};
@@ -22,7 +22,14 @@ pub fn register(suite: &mut Suite) {
 }
 
 fn cases() -> Vec<Value> {
-    data::read("cluster-status/cases.jsonl").lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+    ["cases", "upstream"].into_iter().flat_map(read).collect()
+}
+
+pub fn read(name: &str) -> Vec<Value> {
+    data::read(&format!("cluster-status/{name}.jsonl"))
+        .lines()
+        .map(|line| serde_json::from_str(line).unwrap())
+        .collect()
 }
 
 struct Rig {
@@ -33,7 +40,7 @@ struct Rig {
 
 impl Rig {
     async fn start() -> Self {
-        assert!(cases().len() >= 31);
+        assert!(cases().len() >= 70);
         let sandbox = crate::sandbox().start().await;
         let api = sandbox.api().clone();
         for file in std::fs::read_dir(data::path("crds/cluster-api")).unwrap() {

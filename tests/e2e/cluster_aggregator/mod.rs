@@ -1,5 +1,6 @@
 //! cluster-aggregator, through the whole pipeline.
 
+mod beside;
 mod cases;
 mod changes;
 mod control_planes;
@@ -30,11 +31,14 @@ pub fn register(suite: &mut Suite) {
             .shared(control_planes::the_older_contract_is_read_at_its_highest_version)
             .shared(control_planes::a_kind_with_an_irregular_plural_is_found)
             .shared(control_planes::bad_conditions_affect_one_cluster)
+            .shared(beside::a_value_that_upstream_reverts_is_left_and_reported_once)
+            .exclusive(beside::beside_v1_13_pools_are_not_counted_and_nothing_is_written_at_rest)
             .exclusive(outages::a_kind_that_is_not_installed_has_no_objects)
             .exclusive(outages::a_restart_writes_nothing),
     );
     outages::register(suite);
     cases::register(suite);
+    beside::register(suite);
 }
 
 /// The pipeline and two replicas, which were started before our own CRDs were installed.

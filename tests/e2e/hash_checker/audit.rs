@@ -13,6 +13,8 @@ pub fn register(suite: &mut Suite) {
     suite.group(
         Group::new(Rig::start, |rig| &rig.sb)
             .shared(a_backup_file_overrides_the_manifest)
+            .shared(a_stuck_mirror_pod_is_found_and_its_absence_explained)
+            .shared(a_check_straight_after_an_edit_has_the_new_verdict)
             .shared(a_fixed_uid_freezes_the_mirror)
             .shared(misindented_limits_are_dropped)
             .shared(admission_refuses_the_mirror)
@@ -62,6 +64,35 @@ async fn mirrored(sb: &Sandbox, namespace: &str, node: &str) {
 
 async fn real_node(sb: &Sandbox, name: &str) {
     sb.api().create(json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": name}})).await;
+}
+
+async fn a_stuck_mirror_pod_is_found_and_its_absence_explained(Rig { sb, .. }: &Rig) {
+    real_node(sb, "stuck").await;
+    let mut mirror = kubelet_mirror("default", "once", "stuck");
+    mirror["spec"]["restartPolicy"] = "Never".into();
+    sb.api().create(mirror).await;
+    let once = manifest("default", "once") + "  restartPolicy: Never\n";
+    let _directory = Directory::publish(sb, "--node=stuck", &[("once.yaml", &once)]).await;
+    expect(sb, "stuck", 0, &[]).await;
+    sb.api().delete("v1", "Pod", "default/once-stuck").await;
+    expect(sb, "stuck", 1, &[("stuck", "runs once")]).await;
+    sb.api().delete_now("v1", "Pod", "default/once-stuck").await;
+    expect(sb, "stuck", 1, &[("missing", "runs once")]).await;
+}
+
+async fn a_check_straight_after_an_edit_has_the_new_verdict(Rig { sb, .. }: &Rig) {
+    mirrored(sb, "default", "edited").await;
+    let good = manifest("default", "web");
+    let directory = Directory::publish(sb, "--node=edited", &[("web.yaml", &good)]).await;
+    expect(sb, "edited", 0, &[]).await;
+    directory.write("web.yaml", good.replace("  name: web", "\u{a0}\u{a0}name: web"));
+    let (_, findings) = check(sb, "edited").await;
+    assert!(
+        findings.iter().any(|found| is(found, "broken", "line 4 is indented with no-break spaces")),
+        "{findings:?}"
+    );
+    directory.write("web.yaml", good);
+    assert_eq!(check(sb, "edited").await, (0, vec![]));
 }
 
 /// The publisher sees the directory as a container would: through a bind mount, and nothing around it.

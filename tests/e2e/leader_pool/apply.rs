@@ -92,6 +92,48 @@ pub async fn a_new_version_leads_at_once_and_the_old_one_is_retired_later(Rig { 
     .await;
 }
 
+pub async fn an_object_passes_in_place_to_a_newer_version_once_the_older_has_stopped(Rig { sb, .. }: &Rig) {
+    let dir = folder(sb, "dns");
+    write_config_map(&dir, "dns.json", "dns", json!({"by": "${KUBEBUS_POOL_VERSION}"}));
+    let old = applying(sb, &["dns", "--version=1.34", NEVER], &dir).spawn();
+    has(sb, "dns", json!({"by": "1.34"})).await;
+    let uid = config_map(sb, "dns", "/metadata/uid").await;
+    let refusing = applying(sb, &["dns", "--version=1.35", NEVER], &dir).spawn();
+    refusing.logged("or give --take-over").await;
+    refusing.terminate().await;
+
+    let new = applying(sb, &["dns", "--version=1.35", "--take-over", NEVER], &dir).spawn();
+    new.logged("once version 1.34 has no candidate").await;
+    new.ready().await;
+    assert_eq!(config_map(sb, "dns", "/data/by").await, "1.34");
+    old.terminate().await;
+    has(sb, "dns", json!({"by": "1.35"})).await;
+    let retired = sb.kubebus(["retire", "dns", "--version=1.34"]).output().await.success();
+    assert!(retired.contains("found nothing to delete by the Lease kubebus-dns-1.34"), "{retired}");
+    assert_eq!(config_map(sb, "dns", "/metadata/uid").await, uid);
+}
+
+pub async fn a_new_leader_does_not_prune_while_its_folder_is_being_written(Rig { sb, .. }: &Rig) {
+    let dir = folder(sb, "partial");
+    write_config_map(&dir, "a.json", "partial-a", json!({"x": "1"}));
+    write_config_map(&dir, "b.json", "partial-b", json!({"x": "1"}));
+    let mut leader = applying(sb, &["partial", NEVER], &dir).spawn();
+    has(sb, "partial-b", json!({"x": "1"})).await;
+    let uid = config_map(sb, "partial-b", "/metadata/uid").await;
+    leader.terminate().await;
+
+    std::fs::remove_file(dir.join("b.json")).unwrap();
+    leader.restart();
+    leads(&leader, 0).await;
+    consistently("nothing is pruned", A_WHILE, async || {
+        config_map(sb, "partial-b", "/metadata/uid").await == uid
+    })
+    .await;
+    write_config_map(&dir, "b.json", "partial-b", json!({"x": "2"}));
+    has(sb, "partial-b", json!({"x": "2"})).await;
+    assert_eq!(config_map(sb, "partial-b", "/metadata/uid").await, uid);
+}
+
 pub async fn edits_are_followed_drift_is_repaired_and_trouble_prunes_nothing(Rig { sb, .. }: &Rig) {
     let dir = folder(sb, "edits");
     let api = sb.api();

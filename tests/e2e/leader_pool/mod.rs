@@ -27,6 +27,8 @@ pub fn register(suite: &mut Suite) {
     suite.group(
         Group::new(Rig::for_applying, |rig| &rig.sb)
             .shared(apply::a_new_version_leads_at_once_and_the_old_one_is_retired_later)
+            .shared(apply::an_object_passes_in_place_to_a_newer_version_once_the_older_has_stopped)
+            .shared(apply::a_new_leader_does_not_prune_while_its_folder_is_being_written)
             .shared(apply::edits_are_followed_drift_is_repaired_and_trouble_prunes_nothing)
             .shared(apply::a_leader_that_was_cut_off_makes_a_full_pass_in_its_next_term)
             .shared(apply::a_paused_leader_cannot_overwrite_its_successor)

@@ -1,5 +1,6 @@
 //! PersistentPodStates made from a workload's annotations, and the whitelist.
 
+use http::Method;
 use kubebus_sandbox::eventually;
 use serde_json::json;
 
@@ -22,13 +23,75 @@ pub async fn a_generated_object_follows_its_workload(rig: &Rig) {
 
     space.delete(&first).await;
     assert_eq!(space.generated("web").await["spec"], spec);
-    space.patch(&first, json!({"spec": {"persistentPodStateRetentionPolicy": "WhenDeleted"}})).await;
+    space.patch(&first, json!({"spec": {"preferredPersistentTopology": null}})).await;
     space.field_becomes("web", "/spec", spec).await;
     space.patch(&web, json!({"metadata": {"annotations": {SAVED: "address"}}})).await;
     space.field_becomes("web", "/spec/persistentPodAnnotations", json!([{"key": "address"}])).await;
     space.field_becomes("web", "/status/observedGeneration", json!(4)).await;
     space.patch(&web, json!({"metadata": {"annotations": {SWITCH: null}}})).await;
     eventually("the generated object to go", async || space.state("web").await.is_none()).await;
+}
+
+pub async fn a_retention_policy_on_a_generated_object_stays_with_its_records(rig: &Rig) {
+    let space = rig.space("retention").await;
+    let web = space.stateful_set("web", zoned(), json!({"replicas": 5})).await;
+    let policy = json!({"spec": {"persistentPodStateRetentionPolicy": "WhenDeleted"}});
+    space.patch(&space.generated("web").await, policy).await;
+    let mut pods = Vec::new();
+    for ordinal in 0..5 {
+        pods.push(space.run(&web, &format!("web-{ordinal}"), "n1").await);
+    }
+    let all = "web-0@n1 web-1@n1 web-2@n1 web-3@n1 web-4@n1";
+    space.records_become("web", all).await;
+    space
+        .patch(&web, json!({"metadata": {"annotations": {SAVED: "address"}}, "spec": {"replicas": 1}}))
+        .await;
+    space.field_becomes("web", "/spec/persistentPodAnnotations", json!([{"key": "address"}])).await;
+    for pod in &pods[1..] {
+        space.delete(pod).await;
+    }
+    space.settle("web", &web).await;
+    assert_eq!(space.records("web").await, all);
+    assert_eq!(space.generated("web").await["spec"]["persistentPodStateRetentionPolicy"], "WhenDeleted");
+}
+
+/// The test plays the garbage collector.
+pub async fn an_orphaned_object_is_adopted_with_its_records(rig: &Rig) {
+    let space = rig.space("orphaned").await;
+    let web = space.stateful_set("web", zoned(), json!({})).await;
+    let pod = space.run(&web, "web-0", "n2").await;
+    space.records_become("web", "web-0@n2").await;
+    space.delete(&pod).await;
+    let path = space.api.path("apps/v1", "StatefulSet", "orphaned/web").await + "?propagationPolicy=Orphan";
+    space.api.request(Method::DELETE, &path, None).await.unwrap();
+    let first =
+        space.patch(&space.generated("web").await, json!({"metadata": {"ownerReferences": null}})).await;
+    space.patch(&web, json!({"metadata": {"finalizers": null}})).await;
+    space.patch(&first, json!({"spec": {"persistentPodAnnotations": [{"key": "seen"}]}})).await;
+    space.field_becomes("web", "/status/observedGeneration", json!(2)).await;
+
+    let again =
+        space.stateful_set("web", json!({SWITCH: "true", REQUIRED: ZONE, SAVED: "address"}), json!({})).await;
+    space.field_becomes("web", "/metadata/ownerReferences/0/uid", again["metadata"]["uid"].clone()).await;
+    let adopted = space.generated("web").await;
+    assert_eq!(adopted["metadata"]["uid"], first["metadata"]["uid"]);
+    assert_eq!(adopted["spec"]["persistentPodAnnotations"], json!([{"key": "address"}]));
+    assert_eq!(space.pinned_zone(&again, "web-0").await.unwrap(), "b");
+}
+
+pub async fn a_workload_whose_stateful_set_owns_the_pods_leaves_it_the_name(rig: &Rig) {
+    let space = rig.space("indirect").await;
+    let games = space.shard_set("games", zoned(), json!({"replicas": 1})).await;
+    space.generated("games").await;
+    let set = space.stateful_set("games", json!({}), json!({})).await;
+    let owners = &space.pod(&games, "any")["metadata"]["ownerReferences"];
+    space.patch(&set, json!({"metadata": {"ownerReferences": owners}})).await;
+    assert!(space.warning("games", "PodsOwnedIndirectly").await.contains("StatefulSet games owns them"));
+
+    space.patch(&set, json!({"metadata": {"annotations": zoned()}})).await;
+    space.run(&set, "games-0", "n2").await;
+    space.records_become("games", "games-0@n2").await;
+    assert_eq!(space.generated("games").await["spec"]["targetRef"]["kind"], "StatefulSet");
 }
 
 pub async fn a_hand_written_object_of_the_same_name_is_reported_and_left_alone(rig: &Rig) {

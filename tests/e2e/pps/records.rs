@@ -19,6 +19,29 @@ pub async fn a_custom_workload_keeps_records_until_it_is_scaled_down(rig: &Rig) 
     space.records_become("cache", "cache-0@n1").await;
 }
 
+pub async fn a_custom_workload_that_skips_an_ordinal_keeps_its_pins(rig: &Rig) {
+    let space = rig.space("skipped-ordinal").await;
+    let db = space.shard_set("db", zoned(), json!({"replicas": 2})).await;
+    space.run(&db, "db-0", "n1").await;
+    let last = space.run(&db, "db-2", "n2").await;
+    space.records_become("db", "db-0@n1 db-2@n2").await;
+    space.delete(&last).await;
+    space.settle("db", &db).await;
+    assert_eq!(space.pinned_zone(&db, "db-2").await.unwrap(), "b");
+}
+
+pub async fn a_required_label_that_the_node_lacks_is_reported(rig: &Rig) {
+    let space = rig.space("misspelt").await;
+    let web = space.stateful_set("web", json!({SWITCH: "true", REQUIRED: "zoen"}), json!({})).await;
+    space.run(&web, "web-0", "n1").await;
+    assert!(
+        space
+            .warning("web", "RequiredLabelMissing")
+            .await
+            .contains("web-0 is not pinned by the required label zoen")
+    );
+}
+
 pub async fn ordinals_count_from_the_start_ordinal(rig: &Rig) {
     let space = rig.space("start-ordinal").await;
     let web = space.stateful_set("web", zoned(), json!({"replicas": 2, "ordinals": {"start": 5}})).await;

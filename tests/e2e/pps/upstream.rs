@@ -15,7 +15,11 @@ pub fn register(suite: &mut Suite) {
     let older = in_one_shape(on_kruise_1_9, "upstream_1_9");
     suite.group(older.exclusive(an_upgrade_of_the_crd_that_loses_keys_is_reported_and_keeps_the_records));
     let newer = in_one_shape(on_kruise_next, "upstream_next");
-    suite.group(newer.exclusive(the_shard_set_scenario_plays));
+    suite.group(
+        newer
+            .shared(a_write_at_the_older_version_that_would_lose_the_keys_is_denied)
+            .exclusive(the_shard_set_scenario_plays),
+    );
 }
 
 /// The scenarios that must pass whichever shape the CRD has.
@@ -71,6 +75,20 @@ async fn an_upgrade_of_the_crd_that_loses_keys_is_reported_and_keeps_the_records
             == json!({ZONE: "a"})
     })
     .await;
+}
+
+async fn a_write_at_the_older_version_that_would_lose_the_keys_is_denied(rig: &Rig) {
+    let space = rig.space("two-versions").await;
+    let web = space.stateful_set("web", json!({}), json!({})).await;
+    space.hand_written("mine", &web, json!({})).await;
+    let older = Space::new(rig.api(), "two-versions", ALPHA);
+    let manifest = older.state_for("mine", &web, older.requiring(&[ZONE]));
+    let denial = older.try_patch(&manifest, manifest.clone()).await.unwrap_err();
+    assert!(format!("{denial:?}").contains("use apps.kruise.io/v1beta1"), "{denial:?}");
+    assert_eq!(
+        space.state("mine").await.unwrap()["spec"]["requiredPersistentTopology"],
+        json!({"keys": [ZONE]})
+    );
 }
 
 async fn an_advanced_stateful_set_reserves_ordinals_and_defaults_to_one_replica(rig: &Rig) {

@@ -29,6 +29,10 @@ pub(crate) struct ControlPlane {
     counters: Counters,
     initialized: bool,
     v1beta1: V1Beta1,
+    /// The kind and name of the owner that controls it.
+    controller: Option<[String; 2]>,
+    /// Whether a field that upstream insists on has the wrong type, under the older contract and the newer.
+    mistyped: [bool; 2],
 }
 
 /// The fields that the older contract has under other names.
@@ -40,6 +44,14 @@ struct V1Beta1 {
 }
 
 impl ControlPlane {
+    pub(crate) fn has_another_controller(&self, cluster: &str) -> bool {
+        self.controller.as_ref().is_some_and(|owner| *owner != ["Cluster", cluster])
+    }
+
+    pub(crate) fn has_mistyped_field(&self, contract: Contract) -> bool {
+        self.mistyped[usize::from(contract == Contract::V1Beta2)]
+    }
+
     pub(crate) fn is_initialized(&self, contract: Contract) -> bool {
         match contract {
             Contract::V1Beta1 => self.v1beta1.initialized,
@@ -62,7 +74,15 @@ impl ControlPlane {
 impl From<Value> for ControlPlane {
     fn from(object: Value) -> Self {
         let status = &object["status"];
+        let owner = items(&object["metadata"]["ownerReferences"]).find(|owner| owner["controller"] == true);
+        let has_odd_failure = ["failureReason", "failureMessage"]
+            .iter()
+            .any(|name| !status[name].is_null() && !status[name].is_string());
+        let flags = [&status["initialized"], &status["initialization"]["controlPlaneInitialized"]];
         Self {
+            controller: owner
+                .map(|owner| ["kind", "name"].map(|field| text(&owner[field]).unwrap_or_default())),
+            mistyped: flags.map(|flag| has_odd_failure || !(flag.is_null() || flag.is_boolean())),
             terminating: !object["metadata"]["deletionTimestamp"].is_null(),
             conditions: conditions(status),
             counters: Counters::read(&object["spec"]["replicas"], status),

@@ -1,15 +1,33 @@
 //! `status.workers` and `status.controlPlane`. `None` leaves a block as it is.
 
-use super::{Inputs, Lookup, versions};
+use super::{Inputs, Lookup, Release, versions};
 use crate::objects::{Counters, Machine, Status, VersionCount};
 
-pub(super) fn workers(inputs: &Inputs) -> Option<Counters> {
+/// The workers' block, and the control plane's.
+pub(super) fn blocks(inputs: &Inputs, release: Release) -> [Option<Counters>; 2] {
+    let cluster = inputs.cluster;
+    [(workers(inputs, release), &cluster.workers), (control_plane(inputs), &cluster.control_plane)].map(
+        |(block, stored)| {
+            let mut block = block?;
+            if release == Release::Before14 {
+                block.versions.clear();
+            } else if inputs.beside_upstream && versions::are_equivalent(&block.versions, &stored.versions) {
+                block.versions.clone_from(&stored.versions);
+            }
+            Some(block)
+        },
+    )
+}
+
+fn workers(inputs: &Inputs, release: Release) -> Option<Counters> {
     let all = inputs.descendants.as_ref()?;
+    let pools =
+        if inputs.beside_upstream && release == Release::Before14 { Vec::new() } else { all.pools.clone() };
     // The other sets and Machines are already in the counters of their owners.
     let sets = all.sets.iter().copied().filter(|set| set.stand_alone).collect();
     let machines = all.machines.iter().copied().filter(|machine| machine.stand_alone && machine.is_worker());
     let mut parts = Vec::new();
-    for mut groups in [all.pools.clone(), all.deployments.clone(), sets] {
+    for mut groups in [pools, all.deployments.clone(), sets] {
         // Versions that cannot be compared keep the order in which they are met.
         groups.sort_by_key(|group| &group.name);
         parts.extend(groups.iter().map(|group| group.counters.clone()));
@@ -18,7 +36,7 @@ pub(super) fn workers(inputs: &Inputs) -> Option<Counters> {
     Some(limited(sum(parts)))
 }
 
-pub(super) fn control_plane(inputs: &Inputs) -> Option<Counters> {
+fn control_plane(inputs: &Inputs) -> Option<Counters> {
     let cluster = inputs.cluster;
     if cluster.control_plane_ref.is_none() && !cluster.has_topology() {
         let machines = inputs.descendants.as_ref()?.machines.iter().copied();
@@ -34,8 +52,11 @@ pub(super) fn control_plane(inputs: &Inputs) -> Option<Counters> {
     }
 }
 
-/// Upstream keeps the last value of a counter that the control plane stops reporting.
-fn keep_unreported(new: Counters, old: &Counters) -> Counters {
+/// Upstream keeps the last value of a counter that the control plane stops reporting, and of a bad list of versions.
+fn keep_unreported(mut new: Counters, old: &Counters) -> Counters {
+    if !versions::is_well_formed(&new.versions) {
+        new.versions.clone_from(&old.versions);
+    }
     combine(new, old, Option::or)
 }
 

@@ -14,10 +14,12 @@ pub(super) struct Reporter<'a> {
 }
 
 /// Merges the condition `name` of `reporters`. The worst decides. `None` if there are no reporters.
+/// `model` is as for [`message::aggregate`].
 pub(super) fn merge<'a>(
     name: &str,
     polarity: Polarity,
     reporters: impl IntoIterator<Item = Reporter<'a>>,
+    model: &str,
 ) -> Option<Condition> {
     let silence = Condition::new(Status::Unknown, "", format!("Condition {name} not yet reported"));
     let source = |Reporter { kind, name: object, is_control_plane_machine, conditions }: Reporter<'a>| {
@@ -27,5 +29,9 @@ pub(super) fn merge<'a>(
     };
     let sources: Vec<_> = reporters.into_iter().map(source).collect();
     let worst = sources.iter().map(|source| source.rank).min()?;
-    Some(Condition::new(worst.status(polarity), &worst.reason(name, polarity), message::aggregate(&sources)))
+    Some(Condition::new(
+        worst.status(polarity),
+        &worst.reason(name, polarity),
+        message::aggregate(&sources, model),
+    ))
 }

@@ -28,14 +28,15 @@ struct Group<'a> {
     members: Vec<&'a Source<'a>>,
 }
 
-/// Sums up what `sources` say: the faults, or if there are none, the remarks.
-pub(super) fn aggregate(sources: &[Source]) -> String {
+/// Sums up what `sources` say: the faults, or if there are none, the remarks. Groups of equal weight come in the
+/// order in which the message `model` has them.
+pub(super) fn aggregate(sources: &[Source], model: &str) -> String {
     let any_fault = sources.iter().any(|source| source.rank != Rank::Fine);
     let is_kept =
         |source: &&Source| if any_fault { source.rank != Rank::Fine } else { !source.message.is_empty() };
     let mut lines = Vec::new();
     let mut room = GROUPS_SHOWN;
-    for (kind, groups) in groups_by_kind(sources.iter().filter(is_kept).collect()) {
+    for (kind, groups) in groups_by_kind(sources.iter().filter(is_kept).collect(), model) {
         let (shown, hidden) = groups.split_at(room.min(groups.len()));
         room -= shown.len();
         lines.extend(shown.iter().map(|group| line(kind, group)));
@@ -55,7 +56,7 @@ pub(super) fn aggregate(sources: &[Source]) -> String {
 }
 
 /// Groups sources, and puts each kind's groups in the order of printing.
-fn groups_by_kind<'a>(mut sources: Vec<&'a Source<'a>>) -> BTreeMap<&'a str, Vec<Group<'a>>> {
+fn groups_by_kind<'a>(mut sources: Vec<&'a Source<'a>>, model: &str) -> BTreeMap<&'a str, Vec<Group<'a>>> {
     sources.sort_by_key(|source| (source.since, source.name));
     let mut ranks = HashMap::<&str, Rank>::new();
     let mut members = BTreeMap::<(&str, &str), Vec<&Source>>::new();
@@ -68,11 +69,12 @@ fn groups_by_kind<'a>(mut sources: Vec<&'a Source<'a>>) -> BTreeMap<&'a str, Vec
     for ((kind, message), members) in members {
         kinds.entry(kind).or_default().push(Group { message, rank: ranks[message], members });
     }
-    for groups in kinds.values_mut() {
-        groups.sort_by_cached_key(|Group { rank, members, .. }| {
+    for (kind, groups) in &mut kinds {
+        groups.sort_by_cached_key(|group @ Group { rank, members, .. }| {
+            let place = if model.is_empty() { None } else { model.find(&line(kind, group)) };
             let names: Vec<_> = members.iter().map(|member| member.name).collect();
             let leads = members.iter().any(|member| member.is_control_plane_machine);
-            (!leads, *rank, std::cmp::Reverse(members.len()), names.join(","))
+            (!leads, *rank, std::cmp::Reverse(members.len()), place.unwrap_or(usize::MAX), names.join(","))
         });
     }
     kinds

@@ -6,7 +6,7 @@
 use serde_json::{Map, Value, json};
 
 use super::{Derived, Inputs};
-use crate::objects::{Condition, Counters, time::GO_ZERO};
+use crate::objects::{Cluster, Condition, Counters, time::GO_ZERO};
 
 /// The limits of the Cluster's schema.
 const MAX_CONDITIONS: usize = 32;
@@ -134,6 +134,10 @@ fn block(counters: &Counters) -> Value {
         "upToDateReplicas": counters.up_to_date,
         "versions": (!counters.versions.is_empty()).then(|| versions.collect::<Value>()),
     })
+}
+
+pub(super) fn is_stored(cluster: &Cluster, name: &str, wanted: &Condition) -> bool {
+    cluster.conditions.iter().any(|old| old["type"] == name && is_current(old, wanted, cluster.generation))
 }
 
 fn is_current(old: &Value, new: &Condition, generation: i64) -> bool {

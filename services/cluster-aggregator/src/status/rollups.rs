@@ -12,25 +12,38 @@ use crate::objects::{Condition, Machine, MachineGroup, Status};
 /// How long a new Machine may go without reporting `UpToDate`.
 const GRACE: SignedDuration = SignedDuration::from_secs(10);
 
-type Rule = fn(&Inputs, &Descendants) -> Condition;
+/// The text is a message whose order of equal groups is to be followed, or is empty.
+type Rule = fn(&Inputs, &Descendants, &str) -> Condition;
 
 const RULES: [(&str, Rule); 9] = [
     ("WorkersAvailable", workers_available),
-    ("WorkerMachinesReady", |_, all| machines("Ready", all, Machine::is_worker)),
-    ("ControlPlaneMachinesReady", |_, all| machines("Ready", all, |machine| machine.in_control_plane)),
-    ("WorkerMachinesUpToDate", |inputs, all| up_to_date(all, inputs.now, Machine::is_worker)),
-    ("ControlPlaneMachinesUpToDate", |inputs, all| {
-        up_to_date(all, inputs.now, |machine| machine.in_control_plane)
+    ("WorkerMachinesReady", |_, all, model| machines("Ready", all, Machine::is_worker, model)),
+    ("ControlPlaneMachinesReady", |_, all, model| {
+        machines("Ready", all, |machine| machine.in_control_plane, model)
     }),
-    ("RollingOut", |inputs, all| activity("RollingOut", inputs, all, &[])),
-    ("ScalingUp", |inputs, all| activity("ScalingUp", inputs, all, &all.sets)),
-    ("ScalingDown", |inputs, all| activity("ScalingDown", inputs, all, &all.sets)),
-    ("Remediating", |_, all| remediating(all)),
+    ("WorkerMachinesUpToDate", |inputs, all, model| up_to_date(all, inputs.now, Machine::is_worker, model)),
+    ("ControlPlaneMachinesUpToDate", |inputs, all, model| {
+        up_to_date(all, inputs.now, |machine| machine.in_control_plane, model)
+    }),
+    ("RollingOut", |inputs, all, model| activity("RollingOut", inputs, all, &[], model)),
+    ("ScalingUp", |inputs, all, model| activity("ScalingUp", inputs, all, &all.sets, model)),
+    ("ScalingDown", |inputs, all, model| activity("ScalingDown", inputs, all, &all.sets, model)),
+    ("Remediating", |_, all, model| remediating(all, model)),
 ];
 
 pub(super) fn conditions(inputs: &Inputs) -> Derived {
-    let apply = |rule: Rule| inputs.descendants.as_ref().map_or_else(internal_error, |all| rule(inputs, all));
-    RULES.into_iter().map(|(name, rule)| (name, apply(rule))).collect()
+    let apply = |name, rule: Rule| {
+        let Some(all) = &inputs.descendants else { return internal_error() };
+        let ours = rule(inputs, all, "");
+        // Upstream puts equal groups in a random order, so a message that differs only in that is right too.
+        let stored =
+            inputs.cluster.condition(name).filter(|it| inputs.beside_upstream && it.message != ours.message);
+        let theirs = |stored: Condition| {
+            Some(rule(inputs, all, &stored.message)).filter(|it| it.message == stored.message)
+        };
+        stored.and_then(theirs).unwrap_or(ours)
+    };
+    RULES.into_iter().map(|(name, rule)| (name, apply(name, rule))).collect()
 }
 
 /// The time until the first silent Machine starts to count.
@@ -49,22 +62,29 @@ fn grace(machine: &Machine, now: Timestamp) -> Option<Duration> {
     (GRACE - now.duration_since(machine.created?)).try_into().ok()
 }
 
-fn workers_available(inputs: &Inputs, all: &Descendants) -> Condition {
+fn workers_available(inputs: &Inputs, all: &Descendants, model: &str) -> Condition {
     let reporters = groups("MachineDeployment", &all.deployments).chain(pools("Available", inputs, all));
-    merge("Available", Positive, reporters).unwrap_or_else(|| Condition::new(Status::True, "NoWorkers", ""))
+    merge("Available", Positive, reporters, model)
+        .unwrap_or_else(|| Condition::new(Status::True, "NoWorkers", ""))
 }
 
-fn machines(name: &str, all: &Descendants, counts: impl Fn(&Machine) -> bool) -> Condition {
+fn machines(name: &str, all: &Descendants, counts: impl Fn(&Machine) -> bool, model: &str) -> Condition {
     let reporters = all.machines.iter().copied().filter(|machine| counts(machine)).map(machine);
-    merge(name, Positive, reporters).unwrap_or_else(|| Condition::new(Status::True, "NoReplicas", ""))
+    merge(name, Positive, reporters, model).unwrap_or_else(|| Condition::new(Status::True, "NoReplicas", ""))
 }
 
-fn up_to_date(all: &Descendants, now: Timestamp, counts: fn(&Machine) -> bool) -> Condition {
-    machines("UpToDate", all, |machine| counts(machine) && grace(machine, now).is_none())
+fn up_to_date(all: &Descendants, now: Timestamp, counts: fn(&Machine) -> bool, model: &str) -> Condition {
+    machines("UpToDate", all, |machine| counts(machine) && grace(machine, now).is_none(), model)
 }
 
 /// `RollingOut`, `ScalingUp` or `ScalingDown`. Of `sets`, only the stand-alone ones count.
-fn activity(name: &str, inputs: &Inputs, all: &Descendants, sets: &[&MachineGroup]) -> Condition {
+fn activity(
+    name: &str,
+    inputs: &Inputs,
+    all: &Descendants,
+    sets: &[&MachineGroup],
+    model: &str,
+) -> Condition {
     if inputs.control_plane.is_unreadable() {
         return internal_error();
     }
@@ -75,17 +95,17 @@ fn activity(name: &str, inputs: &Inputs, all: &Descendants, sets: &[&MachineGrou
         .chain(groups("MachineDeployment", &all.deployments))
         .chain(pools(name, inputs, all))
         .chain(groups("MachineSet", &sets));
-    merge(name, Negative, reporters)
+    merge(name, Negative, reporters, model)
         .unwrap_or_else(|| Condition::new(Status::False, &format!("Not{name}"), ""))
 }
 
-fn remediating(all: &Descendants) -> Condition {
+fn remediating(all: &Descendants, model: &str) -> Condition {
     let is_unhealthy =
         |machine: &&Machine| !machine.in_pool && machine.conditions.is("HealthCheckSucceeded", Status::False);
     let unhealthy = all.machines.iter().copied().filter(is_unhealthy);
     let in_repair =
         unhealthy.clone().filter(|machine| machine.conditions.is("OwnerRemediated", Status::False));
-    if let Some(merged) = merge("OwnerRemediated", Positive, in_repair.map(machine)) {
+    if let Some(merged) = merge("OwnerRemediated", Positive, in_repair.map(machine), model) {
         return Condition::new(Status::True, "Remediating", merged.message);
     }
     let mut names: Vec<_> = unhealthy.map(|machine| machine.name.as_str()).collect();

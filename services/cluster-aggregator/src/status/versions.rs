@@ -40,6 +40,23 @@ pub(crate) fn sum(counts: Vec<VersionCount>) -> Vec<VersionCount> {
     totals.into_iter().map(|(_, count)| count).collect()
 }
 
+/// Whether two lists differ at most in their order. Upstream's is random for builds such as `+rke2r1` and `+rke2r2`.
+pub(super) fn are_equivalent(ours: &[VersionCount], theirs: &[VersionCount]) -> bool {
+    ours.len() == theirs.len() && ours.iter().all(|count| theirs.contains(count)) && is_well_formed(theirs)
+}
+
+/// Whether a list has only semantic versions, lowest first, and no negative count.
+pub(super) fn is_well_formed(counts: &[VersionCount]) -> bool {
+    let parsed =
+        Vec::from_iter(counts.iter().map(|count| parse(&count.version).filter(|_| count.replicas >= 0)));
+    let is_in_order = |a: &Version, b: &Version| {
+        a.cmp_precedence(b)
+            .then_with(|| compare_builds(&a.build, &b.build).unwrap_or(Ordering::Equal))
+            .is_le()
+    };
+    parsed.iter().all(Option::is_some) && parsed.iter().flatten().is_sorted_by(|a, b| is_in_order(a, b))
+}
+
 /// Cuts a list down to what the schema accepts.
 pub(super) fn limited(mut counts: Vec<VersionCount>) -> Vec<VersionCount> {
     counts.truncate(MAX_ENTRIES);

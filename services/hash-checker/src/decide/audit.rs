@@ -1,11 +1,15 @@
 //! Judging a mirror pod that somebody else made. Nothing here changes a pod.
 
+use std::time::Duration;
+
 use super::{CachedMirror, Call, Pass, Purpose, files::Candidate, listed, memory::Baseline};
 use crate::{
     compare::{Comparison, Difference},
     finding::Kind,
     mirror,
 };
+
+const ENDED: &str = "the pod runs once and has probably ended, and a kubelet then leaves its mirror pod alone; edit the manifest to run it again";
 
 /// A mirror pod compared with one file.
 struct Judged<'a> {
@@ -27,6 +31,7 @@ impl Pass<'_> {
             self.missing(key, candidates);
             return None;
         };
+        self.stuck(key, *candidates.last()?, cached);
         // Kubelets need not agree on which duplicate wins, so the mirror is compared with the closest.
         let judged: Vec<_> =
             candidates.iter().filter_map(|candidate| self.judge(key, *candidate, cached)).collect();
@@ -73,6 +78,28 @@ impl Pass<'_> {
         Some(judged.iter().filter(matching).map(|judged| judged.candidate.file.name.as_str()).collect())
     }
 
+    /// A kubelet removes a mirror pod that someone deletes, and makes a new one.
+    fn stuck(&mut self, key: &str, candidate: Candidate<'_>, cached: CachedMirror<'_>) {
+        let Some(deadline) = cached.mirror.deadline else { return };
+        let left = self.view.time.duration_until(deadline);
+        if left.is_positive() {
+            return self.again_at(self.now + left.unsigned_abs().min(Duration::from_secs(3600)));
+        }
+        let cause = if cached.mirror.has_finalizers {
+            "a finalizer holds it, and no new one can be made until that is removed"
+        } else if mirror::runs_once(candidate.manifest) {
+            ENDED
+        } else {
+            "its kubelet may be down"
+        };
+        self.report(
+            Kind::Stuck,
+            &candidate.file.name,
+            key,
+            format!("the mirror pod should have gone at {deadline}: {cause}"),
+        );
+    }
+
     fn missing(&mut self, key: &str, candidates: &[Candidate<'_>]) {
         for candidate in candidates {
             self.report_unknown_fields(key, *candidate, &[], &[]);
@@ -81,6 +108,8 @@ impl Pass<'_> {
         let view = self.view;
         let reason = if let Some(reason) = mirror::impossible(manifest) {
             reason.into()
+        } else if !self.settings.dry_run && mirror::runs_once(manifest) {
+            ENDED.into()
         } else if !self.settings.dry_run {
             "without a dry run the reason is not known".into()
         } else {
@@ -90,6 +119,7 @@ impl Pass<'_> {
                 None => "the API server has not said why yet".into(),
                 Some(Err(refusal)) => format!("a dry run of it failed: {refusal}"),
                 Some(Ok(_)) if view.node_uid.is_none() => "the Node does not exist".into(),
+                Some(Ok(_)) if mirror::runs_once(manifest) => ENDED.into(),
                 Some(Ok(_)) => "the API server would accept it, so the kubelet is down, behind, or does not admit the pod".into(),
             }
         };

@@ -38,6 +38,8 @@ pub(crate) struct View<'a> {
     /// `None` if there is no such Node.
     pub node_uid: Option<&'a str>,
     pub simulated: bool,
+    /// The time of day, to compare with times in pods.
+    pub time: jiff::Timestamp,
     /// The scopes that include the node, the winning one last.
     pub covering: Vec<(Scope, Arc<State>)>,
     /// The scopes that are known not to include it.

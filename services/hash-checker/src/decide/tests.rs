@@ -91,6 +91,7 @@ impl World {
             node: "n1",
             node_uid: Some("u"),
             simulated: self.simulated,
+            time: Timestamp::constant(100, 0),
             covering: self.covering.clone(),
             excluding: self.excluding.clone(),
             mirrors: mirrors.collect(),
@@ -387,4 +388,27 @@ proptest! {
             prop_assert_eq!(BTreeMap::from_iter(found), BTreeMap::from_iter(expected));
         }
     }
+}
+
+#[test]
+fn a_mirror_pod_that_outlasts_its_grace_is_stuck_and_the_likely_cause_is_named() {
+    let once = WEB.replace("spec:\n", "spec:\n  restartPolicy: Never\n");
+    let deleted = |text: &str, deadline: i64, finalizers: &[&str]| {
+        let mut world = World::new(false);
+        world.publish(&[("a.yaml", text)]).kubelet_mirrors(text);
+        let metadata = &mut world.pods.get_mut(KEY).unwrap()["metadata"];
+        metadata["deletionTimestamp"] = json!(Timestamp::constant(deadline, 0));
+        metadata["finalizers"] = json!(finalizers);
+        world
+    };
+    let mut in_time = deleted(WEB, 130, &[]);
+    assert_eq!(
+        (in_time.kinds(), in_time.decide().again_at),
+        (vec![], Some(in_time.now + Duration::from_secs(30)))
+    );
+    assert!(deleted(WEB, 99, &["a/b"]).detail(Kind::Stuck).contains("a finalizer holds it"));
+    let mut ended = deleted(&once, 99, &[]);
+    assert!(ended.detail(Kind::Stuck).contains("runs once"));
+    ended.pods.clear();
+    assert!(ended.detail(Kind::Missing).contains("runs once"));
 }

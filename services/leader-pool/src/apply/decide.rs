@@ -70,6 +70,33 @@ impl Leader<'_> {
         (label(live, POOL_LABEL), label(live, VERSION_LABEL)) == (Some(self.pool.name()), self.pool.version())
     }
 
+    /// The older version of this pool that an object belongs to.
+    pub fn predecessor<'v>(&self, live: &'v Value) -> Option<&'v str> {
+        let numbers =
+            |version: &str| version.split('.').map(|part| part.parse().ok()).collect::<Option<Vec<u64>>>();
+        let theirs =
+            label(live, VERSION_LABEL).filter(|_| label(live, POOL_LABEL) == Some(self.pool.name()))?;
+        (numbers(theirs)? < numbers(self.pool.version()?)?).then_some(theirs)
+    }
+
+    /// The write that makes a predecessor's object this version's, in place. Its term was one of another Lease.
+    pub fn take_over(
+        &self,
+        target: &Target,
+        manifest: &Value,
+        live: &Value,
+    ) -> Result<Option<Intent>, String> {
+        let mut ours = live.clone();
+        ours["metadata"]["labels"][VERSION_LABEL] = self.pool.version().into();
+        ours["metadata"]["annotations"][TERM_ANNOTATION] = Value::Null;
+        let reason =
+            format!("it is taken over from version {}", label(live, VERSION_LABEL).unwrap_or_default());
+        Ok(self.apply(target, manifest, Some(&ours), None)?.map(|mut intent| {
+            intent.body["metadata"]["labels"][VERSION_LABEL] = self.pool.version().into();
+            intent.because(reason)
+        }))
+    }
+
     fn check_term(&self, live: &Value) -> Result<(), String> {
         match term_of(live).filter(|term| *term > self.term) {
             Some(newer) => Err(format!(
@@ -122,7 +149,9 @@ impl Leader<'_> {
         if let Some(pool) = label(live, POOL_LABEL).filter(|_| !self.owns(live) && !stamped) {
             let owner =
                 [Some(pool), label(live, VERSION_LABEL)].into_iter().flatten().collect::<Vec<_>>().join(" ");
-            let why = format!("it belongs to the pool {owner}; put ${{KUBEBUS_POOL_VERSION}} in its name");
+            let or = if self.predecessor(live).is_some() { ", or give --take-over" } else { "" };
+            let why =
+                format!("it belongs to the pool {owner}; put ${{KUBEBUS_POOL_VERSION}} in its name{or}");
             // Its owner would delete it on retiring, so only what is never deleted can be shared.
             return if same_manifest && contains_objects(target) { Ok(None) } else { Err(why) };
         }
@@ -257,6 +286,25 @@ mod tests {
         assert_eq!(apply("1.31", 9, &namespace, Some(&applied(&namespace))), Ok(None));
         assert!(apply("1.31", 9, &manifest(json!({})), Some(&live)).unwrap_err().contains("pool p 1.30"));
         assert_eq!(leftover("1.31", 9, &live, true), Ok(None));
+    }
+
+    #[test]
+    fn only_a_newer_version_takes_over_and_it_drops_the_older_one_s_fields() {
+        let live = applied(&manifest(json!({"old": "1"})));
+        let older = |version| Leader { pool: &pool(version), term: 1 }.predecessor(&live);
+        assert_eq!(["1.4", "1.30", "1.100"].map(older), [None, None, Some("1.30")]);
+        let wanted = manifest(json!({"new": "1"}));
+        assert!(apply("1.31", 9, &wanted, Some(&live)).unwrap_err().contains("--take-over"));
+        for (wanted, data) in
+            [(wanted, json!({"old": null, "new": "1"})), (manifest(json!({"old": "1"})), Value::Null)]
+        {
+            let taken = Leader { pool: &pool("1.31"), term: 2 }.take_over(&Target::default(), &wanted, &live);
+            let body = taken.unwrap().unwrap().body;
+            assert_eq!(
+                (label(&body, VERSION_LABEL), term_of(&body), &body["data"]),
+                (Some("1.31"), Some(2), &data)
+            );
+        }
     }
 
     #[test]

@@ -10,7 +10,7 @@ use std::{
 };
 
 use kubebus_runtime::{bus::Task, election::Pool, telemetry::Check};
-use tokio::sync::watch;
+use tokio::{sync::watch, time::Instant};
 
 use super::manifest::{self, Manifest};
 
@@ -29,6 +29,8 @@ pub(crate) struct Folder {
     pub problems: Vec<String>,
     /// Whether two readings in a row agreed, so that it is not in the middle of being written.
     settled: bool,
+    /// When it was last seen to change.
+    pub changed_at: Option<Instant>,
 }
 
 impl Folder {
@@ -38,8 +40,12 @@ impl Folder {
     }
 
     fn of(dir: &Path, files: &Result<Files, String>, pool: &Pool, settled: bool) -> Self {
-        let mut folder =
-            Self { settled, problems: Vec::from_iter(files.as_ref().err().cloned()), ..Self::default() };
+        let mut folder = Self {
+            settled,
+            changed_at: Some(Instant::now()),
+            problems: Vec::from_iter(files.as_ref().err().cloned()),
+            ..Self::default()
+        };
         for (path, content) in files.iter().flatten() {
             let file = path.display().to_string();
             let bytes = content.as_ref().map_err(String::clone);

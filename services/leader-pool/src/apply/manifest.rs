@@ -1,7 +1,11 @@
 //! From a file's bytes to the objects that it asks for.
 
 use encoding_rs::UTF_8;
-use kubebus_runtime::{Target, election::Pool, json::fold_string_data};
+use kubebus_runtime::{
+    Target,
+    election::Pool,
+    json::{fold_string_data, no_break_indentation},
+};
 use serde_json::Value;
 
 /// What the API server sets, as found in a file made with `kubectl get -o yaml`.
@@ -35,8 +39,28 @@ pub(crate) fn parse(file: &str, bytes: &[u8], pool: &Pool) -> Result<Vec<Manifes
     if text.trim().is_empty() {
         return Err("the file is empty".into());
     }
+    let read = objects(file, &text, pool);
+    // YAML takes such spaces for a part of a key, so a file may even parse, and lose the fields below them.
+    let is_garbled = |all: &Vec<Manifest>| all.iter().any(|manifest| has_indented_key(&manifest.object));
+    match no_break_indentation(&text).filter(|_| read.as_ref().map_or(true, is_garbled)) {
+        Some(hint) => Err(read.err().map_or(hint.clone(), |why| format!("{hint}: {why}"))),
+        None => read,
+    }
+}
+
+fn has_indented_key(value: &Value) -> bool {
+    match value {
+        Value::Object(fields) => {
+            fields.iter().any(|(name, value)| name.starts_with('\u{a0}') || has_indented_key(value))
+        }
+        Value::Array(items) => items.iter().any(has_indented_key),
+        _ => false,
+    }
+}
+
+fn objects(file: &str, text: &str, pool: &Pool) -> Result<Vec<Manifest>, String> {
     let mut manifests = Vec::new();
-    for mut document in documents(&text)?.into_iter().filter(|document| !document.is_null()) {
+    for mut document in documents(text)?.into_iter().filter(|document| !document.is_null()) {
         let is_list = document["kind"].as_str().is_some_and(|kind| kind.ends_with("List"));
         let objects = match document.get_mut("items").filter(|_| is_list) {
             Some(Value::Array(items)) => std::mem::take(items),
@@ -205,6 +229,8 @@ mod tests {
     fn a_broken_file_says_what_is_wrong() {
         let broken = [
             (" \n".into(), "empty"),
+            (HEAD.replace("  ", "\u{a0}\u{a0}"), "line 4 is indented with no-break spaces"),
+            (format!("{HEAD}data:\n\u{a0}\u{a0}a: b"), "line 6 is indented with no-break spaces"),
             ("just words".into(), "apiVersion is missing"),
             ("[1]".into(), "apiVersion is missing"),
             (HEAD.replace("name: a", "name: 1.30"), "metadata.name"),

@@ -9,7 +9,7 @@ use futures::future::select_all;
 use kubebus_runtime::{
     Code, Done, Feed, FeedState, Intent, Key, Object, Refusal, StandaloneStore, Target, Verb, Writer,
     bus::Bus,
-    election::{Leadership, Pool},
+    election::{Leadership, Pool, pools},
     json::content,
     protocol::{Cause, Request, pool::MAX_KINDS},
 };
@@ -29,12 +29,15 @@ pub(crate) struct Outcome {
     pub problems: Vec<String>,
     /// What another round may get past.
     pub delays: Vec<String>,
+    /// What an older version has yet to give up. That is no trouble, or a rollout would never stop that version.
+    pub awaited: Vec<String>,
     pub deleted: Vec<Target>,
 }
 
 enum Trouble {
     Problem(String),
     Delay(String),
+    Awaited(String),
 }
 
 impl From<Refusal> for Trouble {
@@ -50,6 +53,7 @@ impl Outcome {
         match trouble {
             Trouble::Problem(why) => self.problems.push(format!("{about}: {why}")),
             Trouble::Delay(why) => self.delays.push(format!("{about}: {why}")),
+            Trouble::Awaited(why) => self.awaited.push(format!("{about}: {why}")),
         }
     }
 }
@@ -70,13 +74,23 @@ pub(crate) struct Objects<'a> {
     /// By kind. Each has the objects of all the pool's versions, which share its watch.
     feeds: BTreeMap<String, (StandaloneStore<Value>, watch::Receiver<()>)>,
     applied: HashMap<Target, Applied>,
+    /// Whether it takes objects from older versions that have no candidate.
+    pub takes_over: bool,
 }
 
 impl<'a> Objects<'a> {
     pub fn new(bus: &'a Bus, pool: &'a Pool, leadership: &'a Leadership) -> Self {
         let writer = Writer::new(bus.clone(), VERSION);
         let leader = Leader { pool, term: leadership.term() };
-        Self { bus, writer, leader, leadership, feeds: BTreeMap::new(), applied: HashMap::new() }
+        Self {
+            bus,
+            writer,
+            leader,
+            leadership,
+            feeds: BTreeMap::new(),
+            applied: HashMap::new(),
+            takes_over: false,
+        }
     }
 
     /// Completes when a feed has changed since the last round began.
@@ -159,10 +173,27 @@ impl<'a> Objects<'a> {
         } else if !self.leadership.record_kind(&kind).await {
             return Err(Trouble::Delay("leader-pool has not recorded its kind on the Lease".into()));
         }
-        let Some(intent) = decide(applied, live.as_ref()).map_err(Trouble::Problem)? else { return Ok(()) };
+        let mut decided = decide(applied, live.as_ref());
+        if let Some(live) = live.as_ref().filter(|_| self.takes_over && decided.is_err())
+            && let Some(older) = self.leader.predecessor(live)
+        {
+            self.require_no_candidates(older).await?;
+            decided = self.leader.take_over(&applied.target, &manifest.object, live);
+        }
+        let Some(intent) = decided.map_err(Trouble::Problem)? else { return Ok(()) };
         let written = self.write(intent.returning()).await?.object.unwrap_or_default();
         applied.settled = Some(content(&written));
         if live.is_none() { keep(&written) } else { Ok(()) }
+    }
+
+    async fn require_no_candidates(&self, version: &str) -> Result<(), Trouble> {
+        let all = pools(self.bus).await.map_err(|error| Trouble::Delay(error.to_string()))?;
+        match all.iter().any(|other| other.pool == self.leader.pool.name() && other.version == version) {
+            true => Err(Trouble::Awaited(format!(
+                "it will be taken over once version {version} has no candidate"
+            ))),
+            false => Ok(()),
+        }
     }
 
     /// As kubectl does, this takes `default` for a missing namespace and ignores a needless one.

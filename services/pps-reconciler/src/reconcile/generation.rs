@@ -2,7 +2,7 @@
 
 use kubebus_runtime::{Context, Halt, Intent, Key, Object, Plan};
 
-use super::RECHECK;
+use super::{INDIRECT, RECHECK, indirect_ownership};
 use crate::feeds::{BY_TARGET, Feeds};
 use crate::generate::{self, Step};
 use crate::objects::Reference;
@@ -20,6 +20,20 @@ pub(super) fn reconcile(cx: &Context, feeds: &Feeds, reference: &Reference) -> R
         return Ok(Plan::none().write_if(asks, || workload.warning("KindUnreadable", &message)));
     };
     let existing = cx.get(&feeds.states, &key)?;
+    if workload.metadata.annotations.is_on()
+        && let Some(delegate) = feeds.delegate_of(cx, reference, &workload.uid)
+    {
+        // An object of this workload's would stay empty, and keep the name from the StatefulSet's.
+        let useless = existing.filter(|state| {
+            state.status.records.is_empty()
+                && state.metadata.controller().is_some_and(|owner| owner.uid == workload.uid)
+        });
+        let plan = Plan::none()
+            .write_all(useless.map(|state| state.delete().because("a StatefulSet owns its workload's pods")));
+        return Ok(plan.write_if(!delegate.metadata.annotations.is_on(), || {
+            workload.warning(INDIRECT, &indirect_ownership(reference))
+        }));
+    }
     let targeting = cx.list(&feeds.states, BY_TARGET, cx.key())?;
     let other = targeting.iter().map(|state| state.name.as_str()).find(|name| *name != reference.name);
 

@@ -16,6 +16,16 @@ use crate::whitelist::Whitelist;
 /// When to look again after a get contradicted a cache. Gets are not tracked, and a cache may skip versions.
 const RECHECK: Duration = Duration::from_secs(5);
 
+/// The reason of the Event whose message is [`indirect_ownership`].
+const INDIRECT: &str = "PodsOwnedIndirectly";
+
+fn indirect_ownership(workload: &Reference) -> String {
+    let name = &workload.name;
+    format!(
+        "the pods of {workload} are not pinned, because StatefulSet {name} owns them; annotate or target that instead"
+    )
+}
+
 pub(crate) fn reconcile(cx: &Context, feeds: &Feeds) -> Result<Plan, Halt> {
     if cx.key().as_str() == WHITELIST_KEY {
         return report_whitelist(cx, feeds);

@@ -5,12 +5,12 @@ use std::time::Duration;
 use kubebus_runtime::{Context, Halt, Intent, Key, Object, Plan, Target};
 use serde_json::json;
 
-use super::RECHECK;
 use super::target::{TargetReader, TargetState};
+use super::{INDIRECT, RECHECK, indirect_ownership};
 use crate::feeds::{BY_OWNER, Feeds};
 use crate::objects::{Pod, Strings};
 use crate::records::{self, Active};
-use crate::state::{Record, Records, State, Status};
+use crate::state::{Record, Records, State, Status, Topology};
 use crate::whitelist::CONFIG_MAP;
 
 /// How often a workload that no feed follows is read.
@@ -58,11 +58,16 @@ pub(super) fn reconcile(cx: &Context, feeds: &Feeds) -> Result<Plan, Halt> {
         return Ok(plan.write(state.warning("KindUnreadable", &message)).again_in(POLL));
     }
 
-    let stranded = pass.stranded(&records);
+    let mut events = pass.stranded(&records);
+    events.extend(pass.unpinned(&records));
+    if let TargetState::Present { uid, .. } = &target {
+        let delegate = feeds.delegate_of(cx, &state.spec.target, uid);
+        events.extend(delegate.map(|_| state.warning(INDIRECT, &indirect_ownership(&state.spec.target))));
+    }
     let status = Status { observed_generation: state.metadata.generation, records };
     let write = records::status_patch(&state.status, &status)
         .map(|patch| state.patch_status(json!({"status": patch})).because("its records are out of date"));
-    Ok(plan.write_all(write).write_all(stranded))
+    Ok(plan.write_all(write).write_all(events))
 }
 
 impl Pass<'_> {
@@ -71,7 +76,9 @@ impl Pass<'_> {
         let Self { cx, feeds, state } = *self;
         let (uid, wanted) = match target {
             TargetState::Present { uid, wanted } => (uid, wanted.as_ref()),
-            TargetState::Gone => return Ok(Records::new()),
+            // Either it is about to be collected, or it was orphaned and waits to be adopted.
+            TargetState::Missing if state.is_generated() => return Ok(state.status.records.clone()),
+            TargetState::Missing | TargetState::Terminating => return Ok(Records::new()),
             TargetState::Unreadable(_) => return Ok(state.status.records.clone()),
         };
         let mut pods = cx.list(&feeds.pods, BY_OWNER, uid)?;
@@ -130,6 +137,18 @@ impl Pass<'_> {
             events.extend(waiting.map(|pod| pod.warning("PinnedNodeGone", &message)));
         }
         events
+    }
+
+    /// An Event for each required label that a record lacks, since no pin is made of that.
+    fn unpinned(&self, records: &Records) -> Vec<Intent> {
+        let required = self.state.spec.required.iter().flat_map(Topology::usable_keys);
+        let lacking = required.filter_map(|key| {
+            let (pod, record) = records.iter().find(|(_, record)| !record.labels.contains_key(key))?;
+            let node = &record.node_name;
+            let message = format!("pod {pod} is not pinned by the required label {key}, which was not found on its node {node}; check the spelling, or label the node");
+            Some(self.state.warning("RequiredLabelMissing", &message))
+        });
+        lacking.take(MAX_REPORTS).collect()
     }
 
     /// Whether some node satisfies `pin`. While the nodes cannot be read, one is assumed to.

@@ -9,8 +9,9 @@ use crate::workload::{Ordinals, Workload};
 
 /// What is known of the workload.
 pub(super) enum TargetState {
-    /// The workload is missing or terminating.
-    Gone,
+    Missing,
+    /// It is being deleted, with its pods.
+    Terminating,
     Present {
         uid: String,
         wanted: Option<Ordinals>,
@@ -79,15 +80,16 @@ impl<'a> TargetReader<'a> {
             Ok(Some(Ok(workload))) => self.state_of(Some(&workload)),
             Ok(Some(Err(error))) => Ok(TargetState::Unreadable(error.to_string())),
             Ok(None) => Err(Halt::failed("the writer's answer lacks the workload")),
-            Err(refusal) if refusal.code == Code::NotFound => Ok(TargetState::Gone),
+            Err(refusal) if refusal.code == Code::NotFound => Ok(TargetState::Missing),
             Err(refusal) => Ok(TargetState::Unreadable(refusal.message)),
         }
     }
 
     fn state_of(&self, workload: Option<&Object<Workload>>) -> Result<TargetState, Halt> {
-        let Some(workload) = workload.filter(|workload| !workload.is_terminating()) else {
-            return Ok(TargetState::Gone);
-        };
+        let Some(workload) = workload else { return Ok(TargetState::Missing) };
+        if workload.is_terminating() && !workload.is_orphaning() {
+            return Ok(TargetState::Terminating);
+        }
         let wanted = match self.feed {
             Some(_) => workload.ordinals(self.target),
             None => self.scale(workload)?.map(|replicas| workload.scaled_to(replicas)),

@@ -40,6 +40,9 @@ pub(super) struct Write {
     pub subresource: String,
     pub read_version: String,
     pub written_version: String,
+    /// The worker's replica; empty if that is not known.
+    #[serde(default)]
+    pub member: String,
     /// `None` if it is not known what changed.
     pub changes: Option<Vec<Change>>,
 }
@@ -51,6 +54,7 @@ pub(super) struct Fights(HashMap<(Name, String), History>);
 struct History {
     /// The worker's last change to each field.
     set: Vec<OwnChange>,
+    member: String,
     version: String,
     written: Instant,
     reverts: Vec<Instant>,
@@ -71,6 +75,15 @@ struct Damping {
 }
 
 impl History {
+    /// A restart is how an operator tries again, so a new replica begins with no fight.
+    fn sent_by(&mut self, member: &str) {
+        if self.member != member {
+            member.clone_into(&mut self.member);
+            self.reverts.clear();
+            self.damping = None;
+        }
+    }
+
     fn expire(&mut self, now: Instant) {
         self.reverts.retain(|at| now - *at < WINDOW);
         self.damping.take_if(|damping| now >= damping.until + WINDOW);
@@ -96,6 +109,13 @@ impl History {
 }
 
 impl Fights {
+    /// Notes which replica is about to write to an object.
+    pub fn sent_by(&mut self, worker: &Name, uid: &str, member: &str) {
+        if let Some(history) = self.0.get_mut(&(worker.clone(), uid.into())) {
+            history.sent_by(member);
+        }
+    }
+
     /// The fight that stands in the way of a write, and for how much longer.
     pub fn check(&self, worker: &Name, uid: &str, part: &str, now: Instant) -> Option<(&Fight, Duration)> {
         let damping = self.0.get(&(worker.clone(), uid.into()))?.damping.as_ref()?;
@@ -118,6 +138,7 @@ impl Fights {
 
         let history = self.0.entry(key).or_insert(History {
             set: Vec::new(),
+            member: String::new(),
             version: String::new(),
             written: now,
             reverts: Vec::new(),
@@ -126,6 +147,7 @@ impl Fights {
         if std::mem::replace(&mut history.version, write.written_version.clone()) != write.read_version {
             history.set.iter_mut().for_each(|own| own.exposed = true);
         }
+        history.sent_by(&write.member);
         history.written = now;
         history.expire(now);
         let Some(changes) = &write.changes else {

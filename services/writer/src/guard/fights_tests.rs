@@ -38,6 +38,7 @@ impl Ring {
             subresource: String::new(),
             read_version: self.read_version.into(),
             written_version: "ours".into(),
+            member: "first".into(),
             changes,
         };
         self.fights.prune(self.now);
@@ -60,6 +61,16 @@ fn a_fight_begins_at_the_limit_and_names_only_the_reverted_field() {
     assert_eq!([round(0), round(1), round(2)], [None, None, None]);
     assert_eq!(round(3).unwrap().cause(), "helm keeps reverting status.phase");
     assert_eq!((ring.wait(""), ring.wait("status")), (Some(SECOND), None));
+}
+
+#[test]
+fn a_fight_ends_when_the_worker_is_restarted() {
+    let mut ring = Ring::new();
+    (0..4).for_each(|_| drop(ring.set("a", 1)));
+    ring.fights.sent_by(&ring.worker, "u", "first");
+    assert_eq!(ring.wait(""), Some(SECOND));
+    ring.fights.sent_by(&ring.worker, "u", "second");
+    assert_eq!((ring.wait(""), ring.fights.current().count()), (None, 0));
 }
 
 #[test]

@@ -21,7 +21,7 @@ mod sync;
 use std::time::Duration;
 
 use kubebus_bus::{Bus, protocol_headers};
-use kubebus_protocol::{Code, Diff, Done, HeldBy, Hold, Intent, Name, Refusal, Verb, codec};
+use kubebus_protocol::{Code, Diff, Done, HeldBy, Hold, Intent, Name, Refusal, Request, Verb, codec};
 pub(crate) use limits::Limits;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
@@ -91,8 +91,12 @@ impl Guards {
 
     /// Decides whether an intent may join the queue. It refuses and never waits: a worker has only so many
     /// passes at once, and one that waited here could keep a heartbeat from running.
-    pub fn admit(&self, worker: &Name, intent: &Intent) -> Result<(), Refusal> {
-        self.state.lock().admit(worker, intent, Instant::now())
+    pub fn admit(&self, worker: &Name, request: &Request) -> Result<(), Refusal> {
+        let mut state = self.state.lock();
+        if let Some(claim) = request.claim.as_ref().filter(|_| request.intent.is_write()) {
+            state.fights.sent_by(worker, &request.intent.uid, &claim.member);
+        }
+        state.admit(worker, &request.intent, Instant::now())
     }
 
     pub fn is_held(&self, worker: &Name) -> bool {
@@ -160,7 +164,7 @@ impl Guards {
     pub async fn after(
         &self,
         worker: &Name,
-        intent: &Intent,
+        Request { intent, claim, .. }: &Request,
         findings: Findings,
         outcome: &Result<Done, Refusal>,
         diff: Option<&Diff>,
@@ -180,6 +184,7 @@ impl Guards {
                         .as_ref()
                         .map(|done| done.resource_version.clone())
                         .unwrap_or_default(),
+                    member: claim.as_ref().map(|claim| claim.member.clone()).unwrap_or_default(),
                     changes: diff
                         .filter(|_| outcome.is_ok())
                         .and_then(|diff| managers::changes(diff, &managed)),
@@ -192,7 +197,7 @@ impl Guards {
                     self.alarm(intent, "Fight", &format!("{}, so {worker} is backing off", fight.cause()));
                 }
                 if !alone {
-                    self.tell(worker, News::Wrote(write)).await;
+                    self.tell(worker, News::Wrote(write.into())).await;
                 }
             }
             _ => {}

@@ -25,7 +25,7 @@ const MAX_REPORTED: usize = 20;
 pub(super) enum News {
     Deleting(String),
     NotDeleted(String),
-    Wrote(Write),
+    Wrote(Box<Write>),
     Paused,
     Resumed { allow_deletions: u32 },
 }

@@ -1,7 +1,9 @@
-//! Which nodes are simulated, chosen with kwok's flags.
+//! Which nodes are simulated, and which addresses they have, chosen with kwok's flags.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, net::IpAddr};
 
+use clap::{ArgAction, builder::BoolishValueParser};
+use ipnet::IpNet;
 use kubebus_protocol::{Feed, Selector};
 
 const DEFAULT_ANNOTATION: (&str, &str) = ("kwok.x-k8s.io/node", "fake");
@@ -13,14 +15,11 @@ const DEFAULT_ANNOTATION: (&str, &str) = ("kwok.x-k8s.io/node", "fake");
 #[non_exhaustive]
 pub struct NodeSelection {
     /// Select every node
-    #[arg(long, env = "KUBEBUS_MANAGE_ALL_NODES", conflicts_with_all = [
-        "manage_single_node", "manage_nodes_with_label_selector", "manage_nodes_with_annotation_selector"
-    ])]
+    #[arg(long, env = "KUBEBUS_MANAGE_ALL_NODES", action = ArgAction::Set, value_parser = BoolishValueParser::new(), value_name = "BOOL",
+        num_args = 0..=1, require_equals = true, default_value = "false", default_missing_value = "true", hide_possible_values = true)]
     pub manage_all_nodes: bool,
     /// Select only this node
-    #[arg(long, env = "KUBEBUS_MANAGE_SINGLE_NODE", value_name = "NAME", conflicts_with_all = [
-        "manage_nodes_with_label_selector", "manage_nodes_with_annotation_selector"
-    ])]
+    #[arg(long, env = "KUBEBUS_MANAGE_SINGLE_NODE", value_name = "NAME")]
     pub manage_single_node: Option<String>,
     /// Select nodes whose labels match
     #[arg(long, env = "KUBEBUS_MANAGE_NODES_WITH_LABEL_SELECTOR", value_name = "SELECTOR")]
@@ -28,9 +27,31 @@ pub struct NodeSelection {
     /// Select nodes whose annotations match; with a label selector too, both must
     #[arg(long, env = "KUBEBUS_MANAGE_NODES_WITH_ANNOTATION_SELECTOR", value_name = "SELECTOR")]
     pub manage_nodes_with_annotation_selector: Option<Selector>,
+    /// The addresses for pods on a node that has no podCIDR [default: 240.0.0.0/8]
+    #[arg(long, env = "KUBEBUS_CIDR", value_name = "CIDR")]
+    pub cidr: Option<IpNet>,
+    /// The InternalIP of a node that has none
+    #[arg(long, env = "KUBEBUS_NODE_IP", value_name = "ADDRESS")]
+    pub node_ip: Option<IpAddr>,
 }
 
 impl NodeSelection {
+    /// Fails if nodes are selected in more than one way. A flag that is false or empty counts as not given.
+    pub fn check(&self) -> Result<(), kubebus_bus::Error> {
+        let selectors = [&self.manage_nodes_with_label_selector, &self.manage_nodes_with_annotation_selector];
+        let ways = [
+            (self.manage_all_nodes, "--manage-all-nodes"),
+            (self.manage_single_node.as_ref().is_some_and(|name| !name.is_empty()), "--manage-single-node"),
+            (selectors.into_iter().flatten().any(|selector| !selector.is_empty()), "a selector of nodes"),
+        ];
+        match Vec::from_iter(ways.into_iter().filter(|(is_given, _)| *is_given))[..] {
+            [(_, one), (_, other), ..] => {
+                Err(kubebus_bus::Error::Config(format!("{one} cannot be used with {other}")))
+            }
+            _ => Ok(()),
+        }
+    }
+
     /// The feed of all nodes. Selecting in the worker lets every worker share this one watch.
     pub fn feed(&self) -> Feed {
         Feed::new("v1", "Node")
@@ -78,6 +99,7 @@ mod tests {
 
     fn selected(flags: &[&str]) -> Vec<&'static str> {
         let selection = Flags::parse_from([&["x"], flags].concat()).nodes;
+        selection.check().unwrap();
         let map =
             |pairs: &[(&str, &str)]| pairs.iter().map(|(k, v)| (k.to_string(), v.to_string())).collect();
         let fake = map(&[DEFAULT_ANNOTATION]);
@@ -107,6 +129,19 @@ mod tests {
             selected(&[label, "--manage-nodes-with-annotation-selector=kwok.x-k8s.io/node"]),
             ["both"]
         );
+    }
+
+    #[test]
+    fn a_flag_that_is_false_or_empty_is_not_given() {
+        let label = "--manage-nodes-with-label-selector=tier=a";
+        assert_eq!(selected(&["--manage-all-nodes=true", "--manage-single-node="]).len(), 4);
+        assert_eq!(
+            selected(&["--manage-all-nodes=false", "--manage-single-node=", label]),
+            ["labelled", "both"]
+        );
+        assert_eq!(selected(&["--cidr=10.0.0.1/24", "--node-ip=10.1.0.1"]), ["fake", "both"]);
+        assert!(Flags::parse_from(["x", "--manage-all-nodes", label]).nodes.check().is_err());
+        assert!(Flags::try_parse_from(["x", "--manage-all-nodes=flase"]).is_err());
     }
 
     #[test]

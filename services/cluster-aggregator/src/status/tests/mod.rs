@@ -1,6 +1,7 @@
 //! Tests of the decision, on objects written as the API server would serve them.
 
 mod available;
+mod beside;
 mod control_plane;
 mod counters;
 mod properties;
@@ -10,7 +11,7 @@ mod writing;
 use jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
 
-use super::{Decision, Descendants, Inputs, Lookup, decide};
+use super::{Concessions, Decision, Descendants, Inputs, Lookup, Release, decide};
 use crate::contract::Contract;
 use crate::objects::{Cluster, ClusterClass, ControlPlane, Machine, MachineGroup};
 
@@ -28,6 +29,7 @@ struct World {
     no_plane: Lookup<'static>,
     descendants_forbidden: bool,
     beside_upstream: bool,
+    release: Release,
     now: Timestamp,
 }
 
@@ -40,6 +42,7 @@ impl World {
             no_plane: Lookup::Missing,
             descendants_forbidden: false,
             beside_upstream: false,
+            release: Release::Since14,
             now: NOW.parse().unwrap(),
         }
     }
@@ -79,6 +82,10 @@ impl World {
     }
 
     fn decide(&self) -> Decision {
+        self.decide_with(&mut Concessions::default())
+    }
+
+    fn decide_with(&self, concessions: &mut Concessions) -> Decision {
         let [deployments, pools, sets] =
             ["MachineDeployment", "MachinePool", "MachineSet"].map(|kind| self.all::<MachineGroup>(kind));
         let machines = self.all::<Machine>("Machine");
@@ -89,14 +96,20 @@ impl World {
             machines: machines.iter().collect(),
         };
         let planes = self.all::<ControlPlane>("Plane");
-        decide(&Inputs {
-            cluster: &Cluster::from(self.cluster.clone()),
-            descendants: (!self.descendants_forbidden).then_some(descendants),
-            control_plane: planes.first().map_or(self.no_plane, |plane| Lookup::Found(plane, self.contract)),
-            class: self.all::<ClusterClass>("ClusterClass").first(),
-            beside_upstream: self.beside_upstream,
-            now: self.now,
-        })
+        decide(
+            &Inputs {
+                cluster: &Cluster::from(self.cluster.clone()),
+                descendants: (!self.descendants_forbidden).then_some(descendants),
+                control_plane: planes
+                    .first()
+                    .map_or(self.no_plane, |plane| Lookup::Found(plane, self.contract)),
+                class: self.all::<ClusterClass>("ClusterClass").first(),
+                beside_upstream: self.beside_upstream,
+                release: self.release,
+                now: self.now,
+            },
+            concessions,
+        )
     }
 
     /// Writes what is decided, and checks that a second pass would write nothing.

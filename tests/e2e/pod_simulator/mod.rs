@@ -1,5 +1,7 @@
 //! pod-simulator, beside lease-renewer and the real controllers.
 
+mod kwok;
+
 use std::time::Duration;
 
 use futures::{FutureExt, StreamExt, stream::BoxStream};
@@ -16,6 +18,7 @@ const NODE_GRACE: Duration = Duration::from_secs(20);
 const INTERVAL: Duration = Duration::from_secs(4);
 
 pub fn register(suite: &mut Suite) {
+    kwok::register(suite);
     suite.group(
         Group::new(Rig::start, |rig| &rig.sandbox)
             .shared(a_pod_gets_the_status_of_a_running_one)
@@ -91,6 +94,7 @@ async fn a_deletion_is_completed_but_finalizers_stay(Rig { api, .. }: &Rig) {
     eventually_eq("the grace period", json!(0), async || field("/metadata/deletionGracePeriodSeconds").await)
         .await;
     assert_eq!(field("/metadata/finalizers").await, json!(["example.com/hold"]));
+    assert_eq!(field("/status/phase").await, "Succeeded");
     api.patch("v1", "Pod", "deletion/held", json!({"metadata": {"finalizers": null}})).await;
     assert_eq!(api.get("v1", "Pod", "deletion/held").await, None);
 }
