@@ -42,7 +42,13 @@ pub async fn a_saved_annotation_returns_only_on_request(rig: &Rig) {
     assert_eq!(again["metadata"]["annotations"], json!({MARKER: "ledger"}));
 
     space.patch(&ledger, json!({"metadata": {"annotations": {RESTORE: "true"}}})).await;
-    space.field_becomes("ledger", "/metadata/annotations", json!({RESTORE: "true"})).await;
+    space
+        .field_becomes(
+            "ledger",
+            "/metadata/annotations",
+            json!({RESTORE: "true", "kubebus.io/generated": "true"}),
+        )
+        .await;
     let again = space.api.create(space.pod(&ledger, "ledger-0")).await;
     assert_eq!(again["metadata"]["annotations"], json!({MARKER: "ledger", ADDRESS: "10.0.0.5/32"}));
 }

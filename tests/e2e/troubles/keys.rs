@@ -41,7 +41,12 @@ pub async fn those_that_panic_fail_or_wait_are_named_everywhere(rig: &Rig) {
     assert!(!rig.output("why secret/fails -n broken").await.stdout.contains("the key"), "it is another kind");
     rig.shows("status", &["broken", "64/64", "2 failing, 1 waiting"]).await;
     rig.shows("status broken", &["broken cannot go on with broken/odd", "data.number"]).await;
-    let listed: Value = serde_json::from_str(&rig.output("keys -n broken -o json").await.success()).unwrap();
+    // It asks every worker, and fails while one that another test has just ended still counts as running.
+    let listed = eventually("every replica to answer", async || {
+        Some(rig.output("keys -n broken -o json").await).filter(|output| output.code == Some(0))
+    })
+    .await;
+    let listed: Value = serde_json::from_str(&listed.stdout).unwrap();
     let first = &listed["keys"][0];
     assert!(
         listed["total"] == 3 && first["attempts"].as_u64() > Some(0) && first["since"].is_string(),
