@@ -22,6 +22,7 @@ use status::Concessions;
 /// The flags of `kubebus cluster-aggregator`.
 #[derive(Clone, Debug, Default, clap::Args)]
 #[group(id = "cluster-aggregator")]
+#[command(next_help_heading = "cluster-aggregator")]
 #[non_exhaustive]
 pub struct Options {
     /// Whether Cluster API's own controller writes Cluster status too. Where it does, its mistakes are left

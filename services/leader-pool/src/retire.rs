@@ -12,7 +12,11 @@ use kubebus_runtime::{
 };
 use tokio::time::Instant;
 
-use crate::{Error, apply::Objects, lead::PoolOptions};
+use crate::{
+    Error,
+    apply::{LONGEST_WAIT, Objects},
+    lead::PoolOptions,
+};
 
 const TIMEOUT: Duration = Duration::from_secs(15);
 /// How long each of leading and deleting may take.
@@ -92,6 +96,10 @@ async fn empty(
         return Err(if problems.is_empty() { "someone else holds its Lease".into() } else { problems });
     };
     require_no_candidates(bus, pool).await?;
+    // Another version may be waiting to take objects over, and has yet to notice that it may.
+    if pools(bus).await.map_err(|error| error.to_string())?.iter().any(|other| other.pool == pool.name()) {
+        tokio::time::sleep(2 * LONGEST_WAIT).await;
+    }
     let mut objects = Objects::new(bus, pool, &leadership);
     let mut give_up = Instant::now() + PATIENCE;
     loop {

@@ -4,7 +4,10 @@
 //! address. Two pods may choose the same one at the same moment. So a pod first writes its choice, and starts only
 //! when that has come back through the feed: by then the feed has shown every earlier choice too.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::{
+    net::{IpAddr, Ipv4Addr, Ipv6Addr},
+    sync::Arc,
+};
 
 use ipnet::IpNet;
 use kubebus_runtime::{Context, Halt, Object, Store};
@@ -22,7 +25,7 @@ const MAX_TRIES: u128 = 4096;
 
 /// What stands between a pod and an address of its own.
 pub(crate) enum Address {
-    /// It has one, or needs none.
+    /// It has one.
     Settled,
     /// This one is free, and the pod may start with it.
     Sure(IpAddr),
@@ -33,33 +36,41 @@ pub(crate) enum Address {
     Exhausted,
 }
 
+/// The pods that use an address. One that has finished only shows it.
+pub(crate) fn users(cx: &Context, pods: &Store<Pod>, ip: &str) -> Result<Vec<Arc<Object<Pod>>>, Halt> {
+    Ok(cx.list(pods, BY_IP, ip)?.into_iter().filter(|pod| !pod.has_finished()).collect())
+}
+
+/// `can_move` says whether another pod would be given a new address, as one on a failed node would not.
 pub(crate) fn find(
     cx: &Context,
     pods: &Store<Pod>,
     pod: &Object<Pod>,
     range: IpNet,
+    can_move: impl Fn(&Pod) -> bool,
 ) -> Result<Address, Halt> {
-    if pod.spec.host_network {
-        return Ok(Address::Settled);
-    }
     if let Some(held) = pod.held_ip() {
-        let rank = |pod: &Object<Pod>| (pod.is_pending(), pod.uid.clone());
-        let holders = cx.list(pods, BY_IP, held)?;
-        if holders.iter().all(|other| rank(other) >= rank(pod)) {
-            return Ok(if holders.len() > 1 && pod.is_pending() {
+        let rank = |pod: &Object<Pod>| (can_move(pod), pod.is_pending(), pod.uid.clone());
+        let users = users(cx, pods, held)?;
+        if users.iter().all(|other| rank(other) >= rank(pod)) {
+            return Ok(if users.len() > 1 && pod.is_pending() {
                 Address::Contested
             } else {
                 Address::Settled
             });
         }
     }
+    let mut reusable = None;
     for ip in candidates(range, &pod.uid) {
-        if cx.list(pods, BY_IP, ip.to_string())?.is_empty() {
+        let holders = cx.list(pods, BY_IP, ip.to_string())?;
+        if holders.is_empty() {
             let is_sure = host_bits(range) >= VAST && pod.held_ip().is_none();
             return Ok(if is_sure { Address::Sure(ip) } else { Address::Choice(ip) });
         }
+        // A Job keeps its finished pods, which would otherwise fill the range and stall it.
+        reusable = reusable.or(holders.iter().all(|holder| holder.has_finished()).then_some(ip));
     }
-    Ok(Address::Exhausted)
+    Ok(reusable.map_or(Address::Exhausted, Address::Choice))
 }
 
 fn host_bits(range: IpNet) -> u8 {

@@ -74,7 +74,7 @@ fn reconcile(
 ) -> Result<Plan, Halt> {
     let Some(pod) = cx.get(pods, cx.key())? else { return Ok(Plan::none()) };
     let next = pod.next_step(&pod.uid);
-    let is_addressed = |ip| cx.list(pods, BY_IP, ip).map(|holders| holders.len() == 1);
+    let is_addressed = |ip| address::users(cx, pods, ip).map(|users| users.len() == 1);
     if next.is_none() && (!pod.needs_ip() || pod.held_ip().map_or(Ok(false), is_addressed)?) {
         return Ok(Plan::none());
     }
@@ -101,7 +101,11 @@ fn reconcile(
     let mut ip = None;
     if pod.needs_ip() {
         let range = node.spec.pod_cidr.parse().ok().or(selection.cidr).unwrap_or(DEFAULT_RANGE);
-        match address::find(cx, pods, &pod, range)? {
+        let can_move = |other: &Pod| {
+            let node = cx.get(nodes, &other.spec.node_name.as_str().into());
+            other.needs_ip() && node.is_ok_and(|node| node.is_some_and(|node| is_alive(&node)))
+        };
+        match address::find(cx, pods, &pod, range, can_move)? {
             Address::Settled => {}
             Address::Sure(free) if step == Some(Step::Start) && wait.is_none() => ip = Some(free),
             Address::Sure(free) | Address::Choice(free) => {
@@ -140,7 +144,7 @@ fn reconcile(
     let write: Intent = match step {
         Step::Start => patch(pod.started(ip, host_ip, now), "scheduled to a simulated node"),
         Step::Restore => patch(pod.with_readiness(now), "unready on a Ready node"),
-        Step::Withdraw => patch(pod.with_readiness(now), "a container or a readiness gate has failed"),
+        Step::Withdraw => patch(pod.with_readiness(now), "the pod, a container or a readiness gate has failed"),
         Step::Complete => patch(pod.ended(0, now), "a Job's pod has run"),
         Step::Stop { exit_code } => patch(pod.ended(exit_code, now), "it is deleted, so its containers stop"),
         Step::Refuse => match pod.withdrawn(now) {
@@ -158,7 +162,7 @@ fn reconcile(
 /// The search was tracked, so the pod runs again when one of the addresses is freed.
 fn exhausted(pod: &Object<Pod>, range: IpNet) -> Plan {
     let message = format!(
-        "{} has no free address; delete some pods, or widen the node's podCIDR or --cidr",
+        "{} has no free address; delete some pods, or use a node with a wider podCIDR, or one with none and a wider --cidr",
         range.trunc()
     );
     Plan::none()

@@ -160,6 +160,7 @@ impl Pod {
             (None, "Pending" | "Running") if self.is_kubebus() => Step::Refuse,
             (None, "Pending") if !self.has_failed() => Step::Start,
             (None, "Running") if differs(false) => Step::Withdraw,
+            (None, "Succeeded" | "Failed") if status.conditions.is_true("Ready") => Step::Withdraw,
             (None, "Running") if differs(true) => Step::Restore,
             (None, "Running") if of_job && !self.has_failed() => Step::Complete,
             _ => return None,
@@ -191,10 +192,11 @@ impl Pod {
         since.checked_add(delay).ok().filter(|_| delay.is_positive())
     }
 
-    /// The conditions that a kubelet keeps on a running pod, and whether each holds.
+    /// The conditions that a kubelet keeps on a pod that has started, and whether each holds.
     pub fn readiness(&self) -> [(&'static str, bool); 3] {
-        let containers =
-            !self.has_failed() && self.status.container_statuses.iter().all(|it| *it == Health::Ready);
+        let containers = !self.has_failed()
+            && !self.has_finished()
+            && self.status.container_statuses.iter().all(|it| *it == Health::Ready);
         [
             ("Initialized", true),
             ("ContainersReady", containers),
@@ -221,6 +223,10 @@ impl Pod {
 
     pub fn is_pending(&self) -> bool {
         self.status.phase == "Pending"
+    }
+
+    pub fn has_finished(&self) -> bool {
+        matches!(self.status.phase.as_str(), "Succeeded" | "Failed")
     }
 
     pub fn delays(&self) -> &Delays {
@@ -283,6 +289,7 @@ pub(crate) mod tests {
             (json!({}), "Running", "True", None),
             (json!({}), "Running", "False", Some(Step::Restore)),
             (json!({}), "Failed", "False", None),
+            (json!({}), "Failed", "True", Some(Step::Withdraw)),
             (owner("batch/v1", "Job"), "Running", "True", Some(Step::Complete)),
             (owner("batch/v1", "Job"), "Succeeded", "False", None),
             (owner("batch.volcano.sh/v1alpha1", "Job"), "Running", "True", Some(Step::Complete)),

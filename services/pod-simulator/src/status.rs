@@ -107,6 +107,12 @@ mod tests {
     }
 
     #[test]
+    fn a_pod_that_is_failed_by_hand_stops_being_ready() {
+        let failed = pod(json!({}), "Failed", "True", Value::Null);
+        assert_eq!(Some(failed.with_readiness(NOW)), failed.withdrawn(NOW));
+    }
+
+    #[test]
     fn a_finished_container_says_when_it_ran() {
         let expected = json!({"exitCode": 0, "reason": "Completed", "startedAt": "1970-01-01T00:01:00Z", "finishedAt": NOW});
         assert_eq!(

@@ -26,15 +26,12 @@ pub(crate) fn update(spec: &Spec, old: &Records, wanted: Option<&Ordinals>, acti
     if !spec.has_lost_keys() {
         records.extend(active.iter().filter_map(|(name, record)| Some((name.clone(), record.clone()?))));
     }
-    let [recorded, running] = [
-        records.keys().filter_map(|name| ordinal(name)).count(),
-        active.keys().filter_map(|name| ordinal(name)).count(),
-    ];
-    if let Some(wanted) =
-        wanted.filter(|wanted| spec.prunes_when_scaled() && wanted.may_prune(recorded, running))
-    {
-        records
-            .retain(|name, _| active.contains_key(name) || ordinal(name).is_none_or(|n| wanted.contains(n)));
+    if let Some(wanted) = wanted.filter(|_| spec.prunes_when_scaled()) {
+        let recorded = records.keys().filter_map(|name| ordinal(name)).count();
+        let running = active.keys().filter_map(|name| ordinal(name)).collect();
+        records.retain(|name, _| {
+            active.contains_key(name) || ordinal(name).is_none_or(|n| wanted.may_want(n, recorded, &running))
+        });
     }
     records
 }
@@ -139,6 +136,7 @@ mod tests {
         assert_eq!(lost(&["db-0", "db-2"], &["db-0"]), "");
         assert_eq!(lost(&["db-0", "db-1", "db-2"], &["db-0"]), "", "either may be the one that is skipped");
         assert_eq!(lost(&["db-0", "db-1", "db-2"], &["db-0", "db-1"]), "db-2");
+        assert_eq!(lost(&["db-0", "db-2", "db-3"], &["db-0", "db-3"]), "", "the last one is still draining");
     }
 
     #[test]

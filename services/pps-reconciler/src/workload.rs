@@ -1,6 +1,6 @@
 //! A StatefulSet-like workload of any kind, and the ordinals that it wants.
 
-use std::ops::RangeInclusive;
+use std::{collections::BTreeSet, ops::RangeInclusive};
 
 use serde::Deserialize;
 use serde_json::Value;
@@ -108,9 +108,13 @@ pub(crate) struct Ordinals {
 }
 
 impl Ordinals {
-    /// Whether a pod beyond these ordinals is known to be gone for good, given how many records and active pods there are.
-    pub fn may_prune(&self, records: usize, active: usize) -> bool {
-        !self.may_have_holes || (records as u64 > self.replicas && active as u64 >= self.replicas)
+    /// Whether the workload may yet want the pod of an ordinal, given how many records there are, and the ordinals of
+    /// its active pods.
+    pub fn may_want(&self, ordinal: u64, records: usize, active: &BTreeSet<u64>) -> bool {
+        let is_whole_without_it = records as u64 > self.replicas
+            && active.len() as u64 >= self.replicas
+            && active.last() < Some(&ordinal);
+        self.contains(ordinal) || (self.may_have_holes && ordinal >= self.start && !is_whole_without_it)
     }
 
     /// Counts by ranges, since one range may hold billions of ordinals.

@@ -87,10 +87,7 @@ async fn a_check_straight_after_an_edit_has_the_new_verdict(Rig { sb, .. }: &Rig
     expect(sb, "edited", 0, &[]).await;
     directory.write("web.yaml", good.replace("  name: web", "\u{a0}\u{a0}name: web"));
     let (_, findings) = check(sb, "edited").await;
-    assert!(
-        findings.iter().any(|found| is(found, "broken", "line 4 is indented with no-break spaces")),
-        "{findings:?}"
-    );
+    assert!(findings.iter().any(|found| is(found, "broken", "line 4 has a no-break space")), "{findings:?}");
     directory.write("web.yaml", good);
     assert_eq!(check(sb, "edited").await, (0, vec![]));
 }

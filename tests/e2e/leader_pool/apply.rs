@@ -107,8 +107,8 @@ pub async fn an_object_passes_in_place_to_a_newer_version_once_the_older_has_sto
     new.ready().await;
     assert_eq!(config_map(sb, "dns", "/data/by").await, "1.34");
     old.terminate().await;
-    has(sb, "dns", json!({"by": "1.35"})).await;
     let retired = sb.kubebus(["retire", "dns", "--version=1.34"]).output().await.success();
+    has(sb, "dns", json!({"by": "1.35"})).await;
     assert!(retired.contains("found nothing to delete by the Lease kubebus-dns-1.34"), "{retired}");
     assert_eq!(config_map(sb, "dns", "/metadata/uid").await, uid);
 }

@@ -19,6 +19,7 @@ pub fn register(suite: &mut Suite) {
         Group::new(Rig::start, |rig| &rig.sandbox)
             .shared(pods_behind_a_service_are_its_endpoints)
             .shared(a_full_range_is_an_event_until_an_address_is_freed)
+            .shared(a_pod_gives_way_to_one_on_a_real_node_that_has_its_address)
             .shared(a_failure_stays_until_it_is_mended)
             .shared(the_pod_of_any_job_runs_for_its_delay)
             .exclusive(a_thousand_pods_keep_distinct_addresses_through_a_restart_and_a_wipe),
@@ -113,6 +114,28 @@ async fn a_full_range_is_an_event_until_an_address_is_freed(Rig { api, .. }: &Ri
     let (first, _) = addresses(api, "full").await.pop_first().unwrap();
     api.delete_now("v1", "Pod", &format!("full/{first}")).await;
     eventually_eq("the last pod to start", all, async || BTreeSet::from_iter(held().await)).await;
+
+    let (finished, ip) = addresses(api, "full").await.pop_first().unwrap();
+    api.create(bound("full", "next", "small")).await;
+    api.patch_status("v1", "Pod", &format!("full/{finished}"), json!({"status": {"phase": "Succeeded"}}))
+        .await;
+    assert_eq!(ready_pod(api, "full/next").await["status"]["podIP"], ip);
+}
+
+async fn a_pod_gives_way_to_one_on_a_real_node_that_has_its_address(Rig { api, .. }: &Rig) {
+    api.create_namespace("overlap").await;
+    let mut pods = Vec::new();
+    for name in ["a", "b"] {
+        pods.push(api.create(bound("overlap", name, &format!("overlap-{name}"))).await);
+    }
+    // The simulated one has the lower uid, which alone would let it stay.
+    pods.sort_by_key(|pod| pod["metadata"]["uid"].to_string());
+    let [simulated, real] =
+        [0, 1].map(|place| format!("overlap/{}", pods[place]["metadata"]["name"].as_str().unwrap()));
+    api.create(simulated_node(pods[0]["spec"]["nodeName"].as_str().unwrap())).await;
+    let ip = ready_pod(api, &simulated).await["status"]["podIP"].take();
+    api.patch_status("v1", "Pod", &real, json!({"status": {"phase": "Running", "podIP": ip}})).await;
+    eventually("it to move", async || api.field("v1", "Pod", &simulated, "/status/podIP").await != ip).await;
 }
 
 async fn a_failure_stays_until_it_is_mended(Rig { api, .. }: &Rig) {

@@ -12,7 +12,6 @@ use std::{
 };
 
 use jiff::Timestamp;
-use kubebus_runtime::json::no_break_indentation;
 use kubebus_runtime::protocol::names::sha256_hex;
 
 use super::{File, Files, Problem, mount::Mount};
@@ -162,17 +161,14 @@ fn examine(name: &[u8], bytes: io::Result<Bytes>, before: Option<&Known>, now: I
         return before.clone();
     }
     let last_good = before.and_then(|before| before.file.manifest.as_ref());
-    let broken = |cause: String| (last_good.cloned(), Some(Problem::Broken(cause)));
+    let broken = |error: Error| (last_good.cloned(), Some(Problem::Broken(error.to_string())));
     let (manifest, problem) = match bytes {
         Err(error) => (last_good.cloned(), Some(Problem::Unreadable(error.to_string()))),
-        Ok(Bytes::TooMany) => broken(Error::TooLarge.to_string()),
+        Ok(Bytes::TooMany) => broken(Error::TooLarge),
         Ok(Bytes::All(bytes)) => match Manifest::parse(&bytes) {
             Ok(manifest) if size(&manifest) > MAX_POD => (None, Some(Problem::Oversized(manifest.id()))),
             Ok(manifest) => (Some(manifest), None),
-            Err(error) => match no_break_indentation(&String::from_utf8_lossy(&bytes)) {
-                Some(hint) => broken(format!("{error}; {hint}")),
-                None => broken(error.to_string()),
-            },
+            Err(error) => broken(error),
         },
     };
     let unchanged = manifest.as_ref().zip(last_good).is_some_and(|(new, old)| new.hash == old.hash);

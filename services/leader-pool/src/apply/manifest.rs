@@ -1,11 +1,7 @@
 //! From a file's bytes to the objects that it asks for.
 
 use encoding_rs::UTF_8;
-use kubebus_runtime::{
-    Target,
-    election::Pool,
-    json::{fold_string_data, no_break_indentation},
-};
+use kubebus_runtime::{Target, election::Pool, json::fold_string_data};
 use serde_json::Value;
 
 /// What the API server sets, as found in a file made with `kubectl get -o yaml`.
@@ -46,6 +42,13 @@ pub(crate) fn parse(file: &str, bytes: &[u8], pool: &Pool) -> Result<Vec<Manifes
         Some(hint) => Err(read.err().map_or(hint.clone(), |why| format!("{hint}: {why}"))),
         None => read,
     }
+}
+
+/// Text that is copied from a web page may be indented so.
+fn no_break_indentation(text: &str) -> Option<String> {
+    let line =
+        1 + text.lines().position(|line| line.trim_start_matches([' ', '\t', '-']).starts_with('\u{a0}'))?;
+    Some(format!("line {line} is indented with no-break spaces (U+00A0); replace them with ordinary spaces"))
 }
 
 fn has_indented_key(value: &Value) -> bool {

@@ -25,6 +25,8 @@ use crate::Error;
 const RESYNC: Duration = Duration::from_secs(60);
 /// The least time between rounds, which bounds a fight with another writer.
 const SPACING: Duration = Duration::from_millis(100);
+/// The longest time between rounds while something remains to be done.
+pub(crate) const LONGEST_WAIT: Duration = Duration::from_secs(5);
 /// After this many rounds in a row, a delay is worth a warning.
 const LASTING: u32 = 8;
 /// For how long the folder must have been still before a term's first pruning. A program that has just started
@@ -53,7 +55,7 @@ impl Applier {
         objects.takes_over = self.takes_over;
         let mut changes = self.folder.clone();
         let check = self.health.check("apply");
-        let mut backoff = Backoff::up_to(Duration::from_secs(5));
+        let mut backoff = Backoff::up_to(LONGEST_WAIT);
         let mut warned = Vec::new();
         let mut delayed = 0;
         let mut has_been_still = false;
@@ -61,7 +63,7 @@ impl Applier {
         while leadership.is_held() {
             let folder = changes.borrow_and_update().clone();
             let still_at = folder.changed_at.unwrap_or_else(Instant::now) + STILL;
-            has_been_still |= Instant::now() >= still_at;
+            has_been_still |= folder.is_complete() && Instant::now() >= still_at;
             let outcome = objects.round(&folder.manifests, folder.is_complete() && has_been_still).await;
             for line in outcome.awaited.iter().filter(|line| !awaited.contains(*line)) {
                 tracing::info!("{line}");
@@ -88,7 +90,7 @@ impl Applier {
                 Ok(()) = changes.changed() => {}
                 () = objects.changed() => {}
                 () = backoff.wait(), if !done || !awaited.is_empty() => {}
-                () = sleep_until(still_at), if !has_been_still => {}
+                () = sleep_until(still_at), if !has_been_still && folder.is_complete() => {}
                 () = tokio::time::sleep(RESYNC) => {}
             }
         }

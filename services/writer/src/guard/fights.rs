@@ -20,6 +20,7 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(60);
 const PROMPT: Duration = Duration::from_secs(10);
 const MAX_OBJECTS: usize = 20_000;
 pub(super) const MAX_FIELDS: usize = 128;
+const MAX_MEMBERS: usize = 16;
 const MAX_NAMED: usize = 5;
 
 /// One field that a write changed.
@@ -54,7 +55,8 @@ pub(super) struct Fights(HashMap<(Name, String), History>);
 struct History {
     /// The worker's last change to each field.
     set: Vec<OwnChange>,
-    member: String,
+    /// The worker's replicas that have written lately. There are several if more than one key writes the object.
+    members: Vec<String>,
     version: String,
     written: Instant,
     reverts: Vec<Instant>,
@@ -77,8 +79,9 @@ struct Damping {
 impl History {
     /// A restart is how an operator tries again, so a new replica begins with no fight.
     fn sent_by(&mut self, member: &str) {
-        if self.member != member {
-            member.clone_into(&mut self.member);
+        if !member.is_empty() && self.members.iter().all(|known| known != member) {
+            self.members.insert(0, member.into());
+            self.members.truncate(MAX_MEMBERS);
             self.reverts.clear();
             self.damping = None;
         }
@@ -138,7 +141,7 @@ impl Fights {
 
         let history = self.0.entry(key).or_insert(History {
             set: Vec::new(),
-            member: String::new(),
+            members: Vec::new(),
             version: String::new(),
             written: now,
             reverts: Vec::new(),

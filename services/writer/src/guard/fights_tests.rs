@@ -71,6 +71,12 @@ fn a_fight_ends_when_the_worker_is_restarted() {
     assert_eq!(ring.wait(""), Some(SECOND));
     ring.fights.sent_by(&ring.worker, "u", "second");
     assert_eq!((ring.wait(""), ring.fights.current().count()), (None, 0));
+
+    for _ in 0..3 {
+        ring.fights.sent_by(&ring.worker, "u", "second");
+        ring.set("a", 1);
+    }
+    assert_eq!(ring.wait(""), Some(SECOND), "replicas that take turns are in one fight");
 }
 
 #[test]

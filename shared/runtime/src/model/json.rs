@@ -78,13 +78,6 @@ pub(crate) fn edited(whole: &Value, before: &Value, after: &Value) -> Value {
     }
 }
 
-/// A sentence about the first line of a file that is indented with no-break spaces, as text from a web page may be.
-pub fn no_break_indentation(text: &str) -> Option<String> {
-    let line =
-        1 + text.lines().position(|line| line.trim_start_matches([' ', '\t', '-']).starts_with('\u{a0}'))?;
-    Some(format!("line {line} is indented with no-break spaces (U+00A0); replace them with ordinary spaces"))
-}
-
 #[cfg(test)]
 mod tests {
     use proptest::{prelude::*, test_runner::RngSeed};
