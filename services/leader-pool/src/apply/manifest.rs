@@ -1,20 +1,12 @@
 //! From a file's bytes to the objects that it asks for.
 
 use encoding_rs::UTF_8;
-use kubebus_runtime::{Target, election::Pool, json::fold_string_data};
+use kubebus_runtime::{
+    Target,
+    election::Pool,
+    json::{SERVER_METADATA, fold_string_data},
+};
 use serde_json::Value;
-
-/// What the API server sets, as found in a file made with `kubectl get -o yaml`.
-const SERVER_METADATA: [&str; 8] = [
-    "uid",
-    "resourceVersion",
-    "generation",
-    "creationTimestamp",
-    "deletionTimestamp",
-    "deletionGracePeriodSeconds",
-    "managedFields",
-    "selfLink",
-];
 
 /// One wanted object. Its `metadata` is a map, and so are its labels and annotations if it has any.
 #[derive(Clone, Debug, PartialEq)]

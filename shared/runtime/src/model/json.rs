@@ -4,6 +4,18 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use kubebus_protocol::Target;
 use serde_json::{Value, json};
 
+/// The fields of `metadata` that the API server sets. They have no place in a manifest.
+pub const SERVER_METADATA: [&str; 8] = [
+    "uid",
+    "resourceVersion",
+    "generation",
+    "creationTimestamp",
+    "deletionTimestamp",
+    "deletionGracePeriodSeconds",
+    "managedFields",
+    "selfLink",
+];
+
 /// An object less what changes without anyone editing it.
 pub fn content(object: &Value) -> Value {
     let mut content = object.clone();

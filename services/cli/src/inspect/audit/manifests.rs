@@ -6,6 +6,7 @@ use std::{
 };
 
 use kubebus_protocol::{Target, audit::Record};
+use kubebus_runtime::json::SERVER_METADATA;
 use serde_json::{Value, json};
 
 use crate::{
@@ -84,16 +85,8 @@ fn is_made_again(object: &Value, gone: &BTreeSet<String>) -> bool {
 
 /// Removes what the API server sets itself, or refuses in a new object.
 fn manifest(mut object: Value, gone: &BTreeSet<String>) -> Value {
-    let metadata = [
-        "uid",
-        "resourceVersion",
-        "generation",
-        "creationTimestamp",
-        "deletionTimestamp",
-        "deletionGracePeriodSeconds",
-    ];
-    let mut removals =
-        json!({"status": null, "metadata": Value::from_iter(metadata.map(|field| (field, Value::Null)))});
+    let metadata = Value::from_iter(SERVER_METADATA.map(|field| (field, Value::Null)));
+    let mut removals = json!({"status": null, "metadata": metadata});
     match Target::of(&object).kind_name().as_str() {
         "Pod" => removals["spec"] = json!({"ephemeralContainers": null}),
         // The API server makes a Job's selector from its uid.
