@@ -1,11 +1,12 @@
 //! A JetStream KV bucket with MessagePack values.
 
-use std::{fmt::Display, time::Duration};
+use std::{collections::BTreeSet, fmt::Display, time::Duration};
 
 use async_nats::{
     header::{NATS_EXPECTED_LAST_SUBJECT_SEQUENCE, NATS_MESSAGE_TTL},
     jetstream::stream::{Config, DiscardPolicy},
 };
+use futures::future::try_join_all;
 use kubebus_protocol::{Code, Done, Name, Refusal, codec, guard::SHADOW_SECTION, header::PROTOCOL};
 use serde::{Serialize, de::DeserializeOwned};
 
@@ -156,9 +157,19 @@ impl Bucket {
         Ok(Some(Entry { value, revision: stored.sequence }))
     }
 
+    fn filters(&self, patterns: &[impl Display]) -> Vec<String> {
+        patterns.iter().map(|pattern| format!("{}{pattern}", self.prefix)).collect()
+    }
+
     pub(crate) async fn replay(&self, patterns: &[impl Display]) -> Result<Replay, Error> {
-        let filters: Vec<_> = patterns.iter().map(|pattern| format!("{}{pattern}", self.prefix)).collect();
-        Replay::open(&self.bus, &self.stream, &filters).await
+        Replay::open(&self.bus, &self.stream, &self.filters(patterns)).await
+    }
+
+    /// The subjects of the keys that match any of `patterns`.
+    pub(crate) async fn subjects(&self, patterns: &[impl Display]) -> Result<BTreeSet<String>, Error> {
+        let filters = self.filters(patterns);
+        let lists = filters.iter().map(|filter| self.bus.stored_subjects(&self.stream, filter));
+        Ok(try_join_all(lists).await?.into_iter().flatten().collect())
     }
 
     #[doc(hidden)]

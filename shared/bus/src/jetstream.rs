@@ -179,6 +179,19 @@ impl Bus {
         self.api(&format!("STREAM.INFO.{name}"), "").await
     }
 
+    /// The subjects of a stream that match `filter` and have a message, as of one moment. The server names
+    /// at most 100,000.
+    pub async fn stored_subjects(&self, stream: &str, filter: &str) -> Result<Vec<String>, Error> {
+        let request = json!({"subjects_filter": filter}).to_string();
+        // async-nats's type for this answer keeps the subjects private.
+        let info: serde_json::Value = self.api(&format!("STREAM.INFO.{stream}"), request).await?;
+        Ok(info["state"]["subjects"]
+            .as_object()
+            .into_iter()
+            .flat_map(|found| found.keys().cloned())
+            .collect())
+    }
+
     /// Changes the configuration of a stream that exists.
     pub async fn update_stream(&self, config: &stream::Config) -> Result<(), Error> {
         self.api::<IgnoredAny>(&format!("STREAM.UPDATE.{}", config.name), json!(config).to_string())

@@ -1,6 +1,6 @@
 //! Loading the keys of a bucket, and then following their changes.
 
-use std::{collections::HashMap, time::Duration};
+use std::{collections::HashMap, fmt::Display, time::Duration};
 
 use bytes::Bytes;
 use kubebus_protocol::{codec, header::PROTOCOL};
@@ -9,7 +9,7 @@ use tokio::time::Instant;
 
 use crate::{Backoff, Bucket, Delivery, Error, Replay, bucket::read_value};
 
-/// How long a load waits for a key that it was promised. One that has expired never comes.
+/// How long a load waits for a key that existed when it began. One that has expired since never comes.
 const STRAGGLER_TIME: Duration = Duration::from_secs(1);
 
 /// One revision of one key.
@@ -82,8 +82,7 @@ impl Mirror {
             let changed = |delivery| Update::Changed(self.bucket.record(delivery));
             return Ok(replay.next().await?.map_or(Update::Idle, changed));
         }
-        let mut replay = self.bucket.replay(&self.patterns).await?;
-        let records = self.bucket.catch_up(&mut replay).await?;
+        let (records, replay) = self.bucket.catch_up(&self.patterns).await?;
         self.replay = Some(replay);
         self.backoff.reset();
         Ok(Update::Loaded(records))
@@ -93,23 +92,27 @@ impl Mirror {
 impl Bucket {
     /// Reads the keys that match any of `patterns` once, oldest write first.
     pub async fn load(&self, patterns: &[&str]) -> Result<Vec<Record>, Error> {
-        self.catch_up(&mut self.replay(patterns).await?).await
+        Ok(self.catch_up(patterns).await?.0)
     }
 
-    async fn catch_up(&self, replay: &mut Replay) -> Result<Vec<Record>, Error> {
-        let mut latest = HashMap::new();
-        let promised = replay.backlog();
-        let mut caught_up = None;
+    /// Gives the keys, and the replay that has their next changes.
+    async fn catch_up(&self, patterns: &[impl Display]) -> Result<(Vec<Record>, Replay), Error> {
         // While a key is being rewritten, the server counts neither its old value nor its new one as pending.
+        // So a replay can seem caught up too early, and only the list of subjects says what must come.
+        let (mut replay, mut awaited) = tokio::try_join!(self.replay(patterns), self.subjects(patterns))?;
+        let mut latest = HashMap::new();
+        let mut caught_up = None;
         while !replay.is_caught_up()
-            || (latest.len() as u64) < promised
-                && caught_up.get_or_insert_with(Instant::now).elapsed() < STRAGGLER_TIME
+            || !awaited.is_empty() && caught_up.get_or_insert_with(Instant::now).elapsed() < STRAGGLER_TIME
         {
-            latest.extend(replay.next().await?.map(|delivery| (delivery.subject.to_string(), delivery)));
+            if let Some(delivery) = replay.next().await? {
+                awaited.remove(delivery.subject.as_str());
+                latest.insert(delivery.subject.to_string(), delivery);
+            }
         }
         let mut records = Vec::from_iter(latest.into_values().map(|delivery| self.record(delivery)));
         records.sort_by_key(|record| record.revision);
-        Ok(records)
+        Ok((records, replay))
     }
 
     fn record(&self, delivery: Delivery) -> Record {

@@ -140,10 +140,6 @@ impl Replay {
         self.pending == 0 && self.delivered >= self.backlog
     }
 
-    pub(crate) fn backlog(&self) -> u64 {
-        self.backlog
-    }
-
     /// The next message, or `None` after a second without one. Cancelling this loses nothing.
     pub async fn next(&mut self) -> Result<Option<Delivery>, Error> {
         loop {

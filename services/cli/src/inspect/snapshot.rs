@@ -250,10 +250,10 @@ async fn service(bus: &Bus, stream: &StreamInfo, name: &Name) -> Result<Option<S
     let claims = Bucket::of(bus, name).load(&[&format!("{CLAIM_PREFIX}*")]).await?;
     let owners =
         Vec::from_iter(claims.iter().map(|claim| claim.value::<ClaimEntry>().unwrap_or_default().member));
-    // Members are not loaded like claims: a load can miss an entry at the moment when a renewal replaces it.
+    // Members are not loaded like claims, because a load does not say how old an entry is.
     let mut members = Vec::new();
     for (prefix, shadow) in [(MEMBER_PREFIX, false), (SHADOW_PREFIX, true)] {
-        let subjects = streams::subjects(bus, stream, &format!("$KV.*.{prefix}*")).await?;
+        let subjects = bus.stored_subjects(&stream.info.config.name, &format!("$KV.*.{prefix}*")).await?;
         members.extend(subjects.into_iter().map(|subject| (subject, shadow)));
     }
     let mut service = Service { name: name.to_string(), ..Service::default() };

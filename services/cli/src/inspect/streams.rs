@@ -4,7 +4,6 @@ use std::{collections::BTreeMap, time::Duration};
 
 use bytes::Bytes;
 use kubebus_bus::{Bus, Error, Listing, StreamInfo};
-use serde_json::{Value, json};
 
 /// This cluster's streams, buckets included.
 pub type Streams = Listing<StreamInfo>;
@@ -41,14 +40,6 @@ pub async fn last(bus: &Bus, stream: &StreamInfo, subject: &str) -> Result<Optio
         let age = stream.answered.as_nanosecond() - message.time.unix_timestamp_nanos();
         (message.payload, Duration::from_nanos(age.try_into().unwrap_or_default()))
     }))
-}
-
-/// The subjects that match `filter` and have a message, as of one moment.
-pub async fn subjects(bus: &Bus, stream: &StreamInfo, filter: &str) -> Result<Vec<String>, Error> {
-    let call = format!("STREAM.INFO.{}", stream.info.config.name);
-    // async-nats's type for this answer keeps the subjects private.
-    let info: Value = bus.api(&call, json!({"subjects_filter": filter}).to_string()).await?;
-    Ok(info["state"]["subjects"].as_object().into_iter().flat_map(|found| found.keys().cloned()).collect())
 }
 
 /// Who reads a stream, each with the messages that its slowest replica has yet to be sent.
