@@ -95,8 +95,8 @@ impl Help {
 
     /// Reads `<POOL>` or `[CMD]...`.
     fn read_argument(&mut self, subject: &str, spelling: &str) {
-        let count = if spelling.ends_with("...") { "several values" } else { "one value" };
-        self.facts.insert(format!("{subject} takes {count}"));
+        self.facts.insert(format!("{subject} takes one value"));
+        self.facts.extend(spelling.ends_with("...").then(|| format!("{subject} takes several values")));
         if spelling.starts_with('<') {
             self.required.insert(subject.into());
         }
@@ -107,8 +107,14 @@ impl Help {
         let words = spelling.split([',', ' ', '[', '=']);
         let names = Vec::from_iter(words.filter(|word| word.starts_with('-')));
         let long = *names.last().expect("a flag has a name");
-        let value = if spelling.contains('<') { "a value" } else { "no value" };
+        let value = match (spelling.contains("[=<"), spelling.contains('<')) {
+            (true, _) => "a value after =",
+            (_, true) => "a value",
+            _ => "no value",
+        };
         self.facts.insert(format!("{long} takes {value}"));
+        // `--flag[=<BOOL>]` works alone too, and never takes the next word.
+        self.facts.extend(spelling.contains("[=<").then(|| format!("{long} takes no value")));
         self.facts.extend(names.iter().rev().skip(1).map(|short| format!("{short} means {long}")));
         long.into()
     }

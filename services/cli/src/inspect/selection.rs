@@ -5,7 +5,7 @@ use kubebus_protocol::{Name, Target};
 #[derive(Clone, Default, clap::Args)]
 #[group(id = "scope")]
 pub struct Scope {
-    /// Only this namespace
+    /// Only this namespace [default: all]
     #[arg(short, long, env = "KUBEBUS_NAMESPACE", value_name = "NAME")]
     namespace: Option<Name>,
     /// Every namespace, even if one is given

@@ -22,10 +22,13 @@ use crate::Error;
 const LOOKUP_TIME: Duration = Duration::from_secs(3);
 const MAX_KEYS: usize = 10;
 
+const NAMESPACE_HELP: &str = "Its namespace [default: default, else the only one with writes to that name]";
+
 #[derive(clap::Args)]
 #[group(id = "why")]
+#[command(mut_arg("namespace", |arg| arg.help(NAMESPACE_HELP)))]
 pub struct Options {
-    /// The object, as kubectl takes it: pod/web-0, or pod web-0. Without -n, it is the one in default, else the only one of that name
+    /// The object, as kubectl takes it: pod/web-0, or pod web-0
     #[arg(required = true, num_args = 1..=2, value_name = "KIND/NAME")]
     object: Vec<String>,
     #[command(flatten)]

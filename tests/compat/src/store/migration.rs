@@ -7,7 +7,8 @@ use kubebus_faults::schedule::Who;
 use kubebus_sandbox::eventually_eq;
 use serde_json::{Value, json};
 
-/// Today's lease-renewer gives each simulated node a label, and changes nothing else in it. The release's then runs again.
+/// Today's lease-renewer gives each simulated node a label and a Hostname, and changes nothing else in it.
+/// The release's then runs again.
 pub async fn label_nodes(runner: &Runner<'_>, old: &Path, new: &Path) {
     let nodes = async || {
         let mut nodes = runner.sandbox().api().list("v1", "Node", "").await;
@@ -20,11 +21,12 @@ pub async fn label_nodes(runner: &Runner<'_>, old: &Path, new: &Path) {
     let mut expected = nodes().await;
     for node in &mut expected {
         node["metadata"]["labels"]["kubebus.io/simulated"] = json!("true");
+        node["status"]["addresses"] = json!([{"type": "Hostname", "address": node["metadata"]["name"]}]);
     }
     let renewers = [Who::Both("lease-renewer")];
     for kubebus in [new, old] {
         runner.stop(&renewers).await;
         runner.start(&renewers, kubebus).await;
-        eventually_eq("the nodes to differ only by their label", expected.clone(), nodes).await;
+        eventually_eq("the nodes to differ only by their label and Hostname", expected.clone(), nodes).await;
     }
 }
