@@ -60,7 +60,7 @@ async fn script(runner: &Runner<'_>, old: &Path, new: &Path) -> Checked<String> 
         sandbox.api().list("v1", "Node", "").await.iter().all(|node| node["spec"]["taints"].is_null())
     })
     .await;
-    migration::label_nodes(runner, old, new).await;
+    migration::check(runner, old, new).await;
     let records = audit_records(sandbox, old).await;
     let objects = steady_objects(sandbox).await;
     let messages = Client::connect(sandbox, "my-reader").await.feed_messages().await;
