@@ -252,7 +252,9 @@ async fn an_event_over_the_rate_limit_is_dropped_and_delays_nothing() {
         .start()
         .await;
     let _watcher = sb.start_services(["watcher"]).await;
-    let writer = sb.kubebus(["writer", "--allow-worker=*"]).start().await;
+    // On a busy machine the creates are slow calls, which are refused beyond three eighths of these slots.
+    // With room for all 30, only the Events' 429 could get one refused.
+    let writer = sb.kubebus(["writer", "--allow-worker=*", "--write-concurrency=96"]).start().await;
     sb.api().create_namespace("chatty").await;
     sb.api().create_all((0..30).map(|n| config_map("chatty", &format!("c{n}"), Value::Null)).collect()).await;
 
