@@ -3,11 +3,10 @@
 //! The log forgets old events, so each object's last logged state is kept in a stream of its own, beside one
 //! [`Checkpoint`]. It is written every few seconds. What is newer is read back from the end of the log.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, time::Duration};
 
-use async_nats::{header::NATS_MESSAGE_TTL, jetstream::stream::Info};
 use bytes::Bytes;
-use kubebus_bus::{Error, Outgoing, Replay, Start, protocol_headers};
+use kubebus_bus::{Error, Outgoing, Replay, Start, StreamDetails, expiring, protocol_headers};
 use kubebus_protocol::{
     Feed, codec,
     names::token,
@@ -59,8 +58,8 @@ pub(crate) struct Extent {
     pub last: u64,
 }
 
-impl From<Info> for Extent {
-    fn from(mut info: Info) -> Self {
+impl From<StreamDetails> for Extent {
+    fn from(mut info: StreamDetails) -> Self {
         let id = info.config.metadata.remove(LOG_ID).unwrap_or_default();
         Self { id, first: info.state.first_sequence, last: info.state.last_sequence }
     }
@@ -175,8 +174,7 @@ async fn read_back(
 
 /// A message that holds nothing, and soon goes. It takes the place of any other on its subject.
 pub(crate) fn blank(subscription: &Subscription, tokens: &str) -> Outgoing {
-    let mut headers = protocol_headers(None);
-    headers.insert(NATS_MESSAGE_TTL, "5s");
+    let headers = expiring(protocol_headers(None), Duration::from_secs(5));
     (subject(subscription, tokens), headers, Bytes::new())
 }
 

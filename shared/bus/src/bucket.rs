@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, fmt::Display, time::Duration};
 
 use async_nats::{
-    header::{NATS_EXPECTED_LAST_SUBJECT_SEQUENCE, NATS_MESSAGE_TTL},
+    header::NATS_EXPECTED_LAST_SUBJECT_SEQUENCE,
     jetstream::stream::{Config, DiscardPolicy},
 };
 use futures::future::try_join_all;
@@ -131,7 +131,7 @@ impl Bucket {
             headers.insert(NATS_EXPECTED_LAST_SUBJECT_SEQUENCE, revision.to_string());
         }
         if let Some(expiry) = self.expiry {
-            headers.insert(NATS_MESSAGE_TTL, format!("{}s", expiry.as_secs().max(1)));
+            headers = crate::expiring(headers, expiry);
         }
         let (subject, payload) = (format!("{}{key}", self.prefix), codec::encode(value)?.into());
         // NATS passes no `$KV` subject from one domain to another.

@@ -68,6 +68,12 @@ pub fn protocol_headers(traceparent: Option<&str>) -> HeaderMap {
     headers
 }
 
+/// Makes a stream drop the message with these headers after `life`, in whole seconds and at least one.
+pub fn expiring(mut headers: HeaderMap, life: Duration) -> HeaderMap {
+    headers.insert(async_nats::header::NATS_MESSAGE_TTL, format!("{}s", life.as_secs().max(1)));
+    headers
+}
+
 fn addresses(servers: &[ServerAddr]) -> String {
     Vec::from_iter(servers.iter().map(|server| format!("{}:{}", server.host(), server.port()))).join(",")
 }

@@ -36,10 +36,12 @@ use std::{
 };
 
 pub use appender::{Appender, Outgoing};
+/// What [`Bus::stream_info`] gives.
+pub use async_nats::jetstream::stream::Info as StreamDetails;
 pub use backoff::{Backoff, delay_after};
 pub use bucket::{Bucket, Entry};
 pub use claims::{Claim, Claims, Owned};
-pub use connection::{Bus, Role, header, protocol_headers};
+pub use connection::{Bus, Role, expiring, header, protocol_headers};
 pub use duty::Share;
 pub use error::Error;
 pub use host::Host;

@@ -2,14 +2,14 @@
 
 use std::time::Duration;
 
-use async_nats::{HeaderMap, header::NATS_MESSAGE_TTL, jetstream::stream::Config};
+use async_nats::jetstream::stream::Config;
 use bytes::Bytes;
 use kubebus_protocol::{Feed, FeedId, Mark, Op, Outline, codec, header::OP};
 use kubebus_telemetry::conventions;
 use serde_json::json;
 
 use super::{Change, Incoming, history::Copier};
-use crate::{Appender, Bus, Claim, Error, Outgoing, Replay, StreamState, connection::protocol_headers};
+use crate::{Appender, Bus, Claim, Error, Outgoing, Replay, StreamState, expiring, protocol_headers};
 
 /// The most changes to pass to [`Publisher::publish`] at once.
 pub const MAX_BATCH: usize = 500;
@@ -90,7 +90,7 @@ impl Publisher {
             tracing::warn!(subject, "erasing a message that no watcher published");
             let mut headers = protocol_headers(None);
             headers.insert(OP, Op::Delete.as_str());
-            self.appender.append(vec![(subject, expiring(headers), Bytes::new())]).await?;
+            self.appender.append(vec![(subject, expiring(headers, TOMBSTONE_LIFE), Bytes::new())]).await?;
         }
         Ok(())
     }
@@ -147,7 +147,7 @@ impl Publisher {
                     headers.insert(OP, Op::Withheld.as_str());
                 }
             }
-            let headers = if change.op == Op::Delete { expiring(headers) } else { headers };
+            let headers = if change.op == Op::Delete { expiring(headers, TOMBSTONE_LIFE) } else { headers };
             (self.bus.subjects().object(&self.id, &change.namespace, &change.name), headers, change.body)
         });
         let messages: Vec<_> = messages.collect();
@@ -174,9 +174,4 @@ impl Publisher {
         self.history.changed(copies, self.appender.last());
         Ok(())
     }
-}
-
-fn expiring(mut headers: HeaderMap) -> HeaderMap {
-    headers.insert(NATS_MESSAGE_TTL, format!("{}s", TOMBSTONE_LIFE.as_secs()));
-    headers
 }
