@@ -26,7 +26,7 @@ use crate::{
     lease::{self, Lease, Stored},
 };
 
-/// How often to look for members that have gone silent.
+/// How often to look at a member that is about to time out.
 const TICK: Duration = Duration::from_millis(50);
 /// How often every candidate is looked at, changed or not.
 const SWEEP: Duration = Duration::from_secs(1);
@@ -81,7 +81,8 @@ async fn revoke_silent(member: &Member, rosters: &[Roster]) -> Infallible {
         for roster in rosters {
             member.revoke_silent(roster).await;
         }
-        tokio::time::sleep(TICK).await;
+        let pauses = rosters.iter().map(|roster| member.next_look(roster, TICK));
+        tokio::time::sleep(pauses.min().unwrap_or(TICK)).await;
     }
 }
 

@@ -10,6 +10,7 @@ mod object;
 mod relay;
 mod room;
 mod source;
+mod transcode;
 mod unsubscribe;
 mod wants;
 
@@ -94,7 +95,7 @@ impl Watcher {
     async fn serve(mut self, member: &Member, retire_after: Duration) -> Result<(), Error> {
         let subscribing = self.bus.client().subscribe(self.bus.subjects().scoped("want.*.*")).await;
         let mut requests = subscribing.map_err(kubebus_bus::Error::nats)?;
-        let claims = Claims::start(member, Spread::Independent);
+        let claims = Claims::start_fenced(member, Spread::Independent);
         let mut owned = claims.owned();
         let standing = member.standing();
         let mut sweeps = tokio::time::interval((retire_after / 4).min(Duration::from_secs(30)));

@@ -1,21 +1,12 @@
 //! From the API server's JSON to a feed's message.
 
 use kubebus_bus::feed::Change;
-use kubebus_kube::{Failure, strip_managed_fields};
-use kubebus_protocol::{Feed, Op, Outline, codec, secret::COPIES};
+use kubebus_kube::Failure;
+use kubebus_protocol::{Feed, Op, Outline, codec};
 use serde::Deserialize;
-use serde_json::{Map, Value, value::RawValue};
+use serde_json::value::RawValue;
 
-/// A reader of Secrets' metadata must not get their values.
-fn strip_copies(feed: &Feed, metadata: Option<&mut Value>) {
-    if feed.metadata_only
-        && feed.kind_name() == "Secret"
-        && let Some(Value::Object(annotations)) =
-            metadata.and_then(|metadata| metadata.get_mut("annotations"))
-    {
-        annotations.retain(|name, _| !COPIES.contains(&name.as_str()));
-    }
-}
+use crate::transcode::{Edits, pack};
 
 /// The metadata that identifies a version of an object.
 #[derive(Default, Deserialize)]
@@ -35,57 +26,56 @@ impl ObjectVersion {
         }
         Ok(serde_json::from_str::<Object>(object.get()).map_err(Failure::garbled)?.metadata)
     }
+}
 
-    /// The change that publishes `object`. It stays untyped, as a struct would drop fields that it does
-    /// not know. It gains the kind that list items lack, and loses `managedFields`.
-    pub fn change(self, mut op: Op, object: &RawValue, api_version: &str, feed: &Feed) -> Change {
-        let kind = feed.kind.as_str();
-        let body = match serde_json::from_str::<Map<String, Value>>(object.get()) {
-            Ok(mut fields) => {
-                fields.insert("apiVersion".into(), api_version.into());
-                fields.insert("kind".into(), kind.into());
-                strip_managed_fields(fields.get_mut("metadata"));
-                strip_copies(feed, fields.get_mut("metadata"));
-                codec::encode(&fields).ok()
-            }
-            Err(error) => {
-                tracing::warn!(
-                    kind,
-                    namespace = self.namespace,
-                    name = self.name,
-                    "withholding an object: {error}"
-                );
-                op = if op == Op::Put { Op::Withheld } else { op };
-                serde_json::from_str::<Outline>(object.get())
-                    .ok()
-                    .and_then(|outline| codec::encode(&outline).ok())
-            }
-        };
-        let Self { namespace, name, uid, resource_version } = self;
-        let body = body.unwrap_or_default().into();
-        Change {
-            op,
-            namespace,
-            name,
-            uid,
-            resource_version,
-            api_version: api_version.into(),
-            traceparent: None,
-            body,
+/// The change that publishes `object`. It stays untyped, as a struct would drop fields that it does not know.
+/// It gains the kind that list items lack, and loses `managedFields`.
+pub(crate) fn change(
+    mut op: Op,
+    object: &RawValue,
+    api_version: &str,
+    feed: &Feed,
+) -> Result<Change, Failure> {
+    let kind = feed.kind.as_str();
+    // A reader of Secrets' metadata must not get their values.
+    let without_copies = feed.metadata_only && feed.kind_name() == "Secret";
+    let (version, body) = match pack(object.get(), Edits { api_version, kind, without_copies }) {
+        Ok(packed) => (codec::decode(&packed.metadata).map_err(Failure::garbled)?, packed.whole),
+        Err(error) => {
+            let version = ObjectVersion::of(object)?;
+            tracing::warn!(
+                kind,
+                namespace = version.namespace,
+                name = version.name,
+                "withholding an object: {error}"
+            );
+            op = if op == Op::Put { Op::Withheld } else { op };
+            let outline = serde_json::from_str::<Outline>(object.get()).ok();
+            (version, outline.and_then(|outline| codec::encode(&outline).ok()).unwrap_or_default())
         }
-    }
+    };
+    let ObjectVersion { namespace, name, uid, resource_version } = version;
+    Ok(Change {
+        op,
+        namespace,
+        name,
+        uid,
+        resource_version,
+        api_version: api_version.into(),
+        traceparent: None,
+        body: body.into(),
+    })
 }
 
 #[cfg(test)]
 mod tests {
-    use serde_json::json;
+    use serde_json::{Value, json};
 
     use super::*;
 
     fn put(json: String) -> (Op, Value) {
         let object = RawValue::from_string(json).unwrap();
-        let change =
-            ObjectVersion::of(&object).unwrap().change(Op::Put, &object, "g/v1", &Feed::new("g/v1", "Thing"));
+        let change = change(Op::Put, &object, "g/v1", &Feed::new("g/v1", "Thing")).unwrap();
         (change.op, codec::decode(&change.body).unwrap())
     }
 

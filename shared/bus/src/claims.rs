@@ -16,7 +16,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::{Error, Member, Roster, Standing, Task, Verdict, View, roster::ENDED_KEPT};
 
-/// How often silence is looked for when nothing else happens.
+/// How often to plan again while a move has failed or waits, or a member is about to time out.
 const TICK: Duration = Duration::from_millis(200);
 
 /// A claim that this member took. It passes to another live member only after every clone is dropped, so
@@ -81,6 +81,16 @@ pub struct Claims {
 impl Claims {
     /// Starts with an empty set. Names are single subject tokens.
     pub fn start(member: &Member, spread: Spread) -> Self {
+        Self::with(member, spread, member.timeout())
+    }
+
+    /// As [`Self::start`], for claims whose work goes through an [`Appender`](crate::Appender). That keeps two
+    /// owners apart by itself, so these claims are taken at once even in a new bucket.
+    pub fn start_fenced(member: &Member, spread: Spread) -> Self {
+        Self::with(member, spread, Duration::ZERO)
+    }
+
+    fn with(member: &Member, spread: Spread, doubt_time: Duration) -> Self {
         let (wanted, wanted_changes) = watch::channel(BTreeSet::new());
         let (publish, owned) = watch::channel(Owned::new());
         let roster = Roster::follow(member.bucket().clone());
@@ -88,6 +98,7 @@ impl Claims {
             roster: roster.clone(),
             member: member.clone(),
             spread,
+            doubt_time,
             wanted: wanted_changes,
             owned: publish,
             taken: BTreeMap::new(),
@@ -125,6 +136,8 @@ struct Balancer {
     member: Member,
     roster: Roster,
     spread: Spread,
+    /// How long after joining a new or rolled-back bucket no claim is taken.
+    doubt_time: Duration,
     wanted: watch::Receiver<BTreeSet<String>>,
     owned: watch::Sender<Owned>,
     /// Claims owned or still being finished, each with [`View::loads`] as it was when it was taken.
@@ -183,15 +196,18 @@ impl Balancer {
                 self.end_claims(&view, &me);
                 (self.plan(&view, &me), view.loads)
             };
-            if !self.make(moves, &me, loads).await {
+            let succeeded = self.make(moves, &me, loads).await;
+            if !succeeded {
                 tokio::time::sleep(Duration::from_millis(20)).await;
             }
+            let is_settled = succeeded && me.joined.elapsed() > self.doubt_time + TICK;
+            let pause = if is_settled { self.member.next_look(&self.roster, TICK) } else { TICK };
             tokio::select! {
                 _ = view.changed() => {}
                 _ = standing.changed() => {}
                 _ = self.wanted.changed() => self.wanted.mark_changed(),
                 () = self.dropped.notified() => {}
-                () = tokio::time::sleep(TICK) => {}
+                () = tokio::time::sleep(pause) => {}
             }
         }
     }
@@ -232,8 +248,7 @@ impl Balancer {
 
     fn plan(&self, view: &View, me: &Standing) -> Vec<Move> {
         // Members of a bucket that was wiped or rolled back may still be acting on its claims.
-        let doubtful =
-            (me.after_reset || view.claims.is_empty()) && me.joined.elapsed() < self.member.timeout();
+        let doubtful = (me.after_reset || view.claims.is_empty()) && me.joined.elapsed() < self.doubt_time;
         if doubtful || !view.synced || !me.is_acting() {
             return Vec::new();
         }

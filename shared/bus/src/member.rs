@@ -28,6 +28,9 @@ use crate::{
 /// How long failing renewals are looked into every second. After that it is every ten.
 const FRESH_TROUBLE: Duration = Duration::from_secs(30);
 
+/// The shortest timeout of any member. One that joins now cannot have been silent for its timeout any sooner.
+const CALM: Duration = Duration::from_millis(500);
+
 metrics::declare! {
     IS_IMPAIRED = gauge("kubebus.replica.impaired", "1 while a replica cannot do its job, and leaves it to others");
 }
@@ -226,6 +229,14 @@ impl Member {
     pub async fn leave(&self) {
         self.shared.leaving.cancel();
         _ = tokio::time::timeout(Duration::from_secs(3), self.shared.left.cancelled()).await;
+    }
+
+    /// How long until [`Self::revoke_silent`] should look at `roster` again: `tick` if a member is about to time
+    /// out, and longer if none is.
+    pub fn next_look(&self, roster: &Roster, tick: Duration) -> Duration {
+        let standing = self.shared.standing.borrow().clone();
+        let late = silent(&roster.view().borrow(), &standing, self.shared.timeout, Instant::now() + CALM);
+        if late.is_empty() { CALM } else { tick }
     }
 
     /// Revokes the members in `roster` that have been silent for their timeout. Silence counts only

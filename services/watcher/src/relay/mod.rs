@@ -5,6 +5,7 @@
 
 mod machine;
 mod output;
+mod pages;
 
 use std::{convert::Infallible, time::Duration};
 
@@ -15,13 +16,14 @@ use kubebus_telemetry::metrics;
 use tokio::time::{Instant, sleep, timeout};
 
 use self::{
-    machine::{Machine, Outcome, State, page_retry},
+    machine::{Machine, Outcome, State},
     output::Output,
+    pages::Pages,
 };
 use crate::{
     misspelling::{Verdict, is_built_in, judge},
     room::Room,
-    source::{Event, Page, Pager, Source},
+    source::{Event, Source},
     wants::Wanted,
 };
 
@@ -187,8 +189,8 @@ impl Relay<'_> {
     }
 
     async fn list(&mut self, source: &Source) -> Result<Outcome<Source>, Error> {
-        let mut pager = Pager::new(source);
-        let mut page = self.ask(pager.next()).await?;
+        let mut pages = Pages::of(source);
+        let mut page = self.ask(pages.next()).await?;
         let mut unlisted = self.output.begin_listing().await?;
         loop {
             page.objects.retain(|listed| {
@@ -199,28 +201,13 @@ impl Relay<'_> {
             if page.is_last {
                 break;
             }
-            page = self.later_page(&mut pager).await?;
+            page = self.ask(pages.next()).await?;
         }
         self.output.publish_deletions(unlisted).await?;
         self.output.mark.resource_version = page.resource_version;
         self.output.mark.api_version = source.resource.api_version.clone();
         LISTINGS.add(1, &self.output.labels);
         Ok(Outcome::Done)
-    }
-
-    /// Asks again for a page that fails, so that the earlier pages are not lost.
-    async fn later_page(&mut self, pager: &mut Pager<'_>) -> Result<Page, Error> {
-        let mut failures = 0;
-        loop {
-            let failure = match self.output.marking(pager.next()).await? {
-                Ok(page) => return Ok(page),
-                Err(failure) => failure,
-            };
-            failures += 1;
-            let Some(wait) = page_retry(&failure, failures) else { return Err(failure.into()) };
-            tracing::info!(feed = %self.feed, "asking for a page again in {wait:.1?}: {failure}");
-            self.output.marking(sleep(wait)).await?;
-        }
     }
 
     async fn check(&mut self, source: &Source) -> Result<Outcome<Source>, Error> {

@@ -13,8 +13,10 @@ use tokio::time::Instant;
 
 use crate::{room::Room, wants::Wanted};
 
-/// NATS stages each batch in files of its own, which costs more than storing a few messages one by one.
-const MIN_BATCH: usize = 12;
+/// A lone NATS server stages each batch in files, which takes about this long.
+const STAGING_TIME: Duration = Duration::from_millis(4);
+/// From this many changes on, a batch costs NATS less CPU, however near it is.
+const LARGE_BATCH: usize = 12;
 const MAX_BATCH_BYTES: usize = 4 << 20;
 /// How much is published between two looks at the room that is left.
 const UNCHECKED_BYTES: usize = 1 << 20;
@@ -42,6 +44,11 @@ impl Stored {
     }
 }
 
+/// Whether `count` changes are stored sooner as one batch, or else one by one at a `round_trip` each.
+fn is_worth_a_batch(count: usize, round_trip: Duration) -> bool {
+    count >= LARGE_BATCH || round_trip * count.saturating_sub(1) as u32 >= STAGING_TIME
+}
+
 /// Counts the times that one message was refused for lack of space, while [`Room`] evicts a feed.
 #[derive(Default)]
 struct Offers(usize);
@@ -66,6 +73,8 @@ pub(super) struct Output<'a> {
     publisher: Publisher,
     /// The bytes published since the room was last looked at.
     unchecked: usize,
+    /// How long NATS has lately taken to store one message.
+    round_trip: Duration,
     /// What the next mark will say.
     pub mark: Mark,
     mark_due: Instant,
@@ -85,6 +94,7 @@ impl<'a> Output<'a> {
             room,
             publisher: Publisher::take(&room.bus, claim, &mark).await?,
             unchecked: 0,
+            round_trip: Duration::ZERO,
             mark,
             mark_due: Instant::now() + MARK_INTERVAL,
             objects: Census::default(),
@@ -138,14 +148,14 @@ impl<'a> Output<'a> {
     pub async fn publish(&mut self, changes: Vec<Change>) -> Result<(), Error> {
         let count = changes.len();
         self.mark.changes += count as u64;
+        let one_by_one = !is_worth_a_batch(count, self.round_trip);
         let mut batch = Vec::new();
         let mut bytes = 0;
         for (position, change) in (1..).zip(changes) {
             self.objects.note(&change);
             bytes += change.body.len();
             batch.push(change);
-            if position == count || count < MIN_BATCH || batch.len() == MAX_BATCH || bytes >= MAX_BATCH_BYTES
-            {
+            if position == count || one_by_one || batch.len() == MAX_BATCH || bytes >= MAX_BATCH_BYTES {
                 CHANGES.add(batch.len() as u64, &self.labels);
                 self.publish_batch(std::mem::take(&mut batch)).await?;
                 bytes = 0;
@@ -164,8 +174,16 @@ impl<'a> Output<'a> {
             self.room.make(&self.wanted.feed.id(), stored, more as u64).await?;
         }
         let mut offers = Offers::default();
+        let began = Instant::now();
         while offers.must_repeat(self.publisher.publish(batch.clone()).await).await? {}
+        if batch.len() == 1 {
+            self.note_round_trip(began);
+        }
         Ok(())
+    }
+
+    fn note_round_trip(&mut self, began: Instant) {
+        self.round_trip = (self.round_trip * 3 + began.elapsed()) / 4;
     }
 
     /// Publishes a mark at once if the feed's state is new.
@@ -194,7 +212,9 @@ impl<'a> Output<'a> {
         // A subscriber reads the feed up to a mark first, so its history need not begin any sooner.
         self.publisher.keep_history(self.wanted.history.load(Ordering::Relaxed));
         let mut offers = Offers::default();
+        let began = Instant::now();
         while offers.must_repeat(self.publisher.mark(&mark).await).await? {}
+        self.note_round_trip(began);
         Ok(())
     }
 
@@ -210,5 +230,16 @@ impl<'a> Output<'a> {
             }
             self.publish_mark().await?;
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_further_nats_is_the_fewer_changes_make_a_batch() {
+        let fewest = |micros| (1..).find(|count| is_worth_a_batch(*count, Duration::from_micros(micros)));
+        assert_eq!([0, 400, 2_000, 200_000].map(fewest), [12, 11, 3, 2].map(Some));
     }
 }

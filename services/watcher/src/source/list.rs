@@ -10,12 +10,15 @@ use kubebus_kube::{Answer, Failure};
 use kubebus_protocol::Op;
 use serde::Deserialize;
 use serde_json::value::RawValue;
+use tokio_util::task::AbortOnDropHandle;
 
 use super::{OPEN_TIME, Source};
-use crate::object::ObjectVersion;
+use crate::object;
 
 const MAX_OBJECTS: usize = 500;
 const MAX_BYTES: usize = 16 << 20;
+/// How far into a list its items are looked for.
+const MAX_HEAD: usize = 4096;
 const LIST_TIME: Duration = Duration::from_secs(90);
 
 #[derive(Deserialize)]
@@ -48,6 +51,21 @@ impl<'a> List<'a> {
     }
 }
 
+/// A guess at a list's continue token, without reading its items. Built-in kinds have it before them.
+fn peek_at_token(list: &[u8]) -> Option<String> {
+    #[derive(Deserialize)]
+    struct Head {
+        metadata: Position,
+    }
+    const ITEMS: &[u8] = br#","items":"#;
+    let end = list.windows(ITEMS.len()).take(MAX_HEAD).position(|text| text == ITEMS)?;
+    let Head { metadata } = serde_json::from_slice(&[&list[..end], b"}"].concat()).ok()?;
+    Some(metadata.next).filter(|token| !token.is_empty())
+}
+
+/// The answer to a list call, or `None` if it was too long.
+type Fetched = Result<Option<Answer>, Failure>;
+
 pub(crate) struct Page {
     pub objects: Vec<Change>,
     pub resource_version: String,
@@ -60,6 +78,8 @@ pub(crate) struct Pager<'a> {
     /// The continue token of the next page.
     next: String,
     limit: usize,
+    /// The call for the next page, if it has been made already.
+    ahead: Option<AbortOnDropHandle<Fetched>>,
 }
 
 /// How many objects to ask for, after a page of `bytes` that had `objects`. It aims at half of the most.
@@ -69,39 +89,37 @@ fn limit_after(bytes: usize, objects: usize) -> usize {
 
 impl<'a> Pager<'a> {
     pub fn new(source: &'a Source) -> Self {
-        Self { source, next: String::new(), limit: MAX_OBJECTS }
+        Self { source, next: String::new(), limit: MAX_OBJECTS, ahead: None }
     }
 
     /// The next page. After a failure, it is the same page again.
     pub async fn next(&mut self) -> Result<Page, Failure> {
         let answer = self.fetch().await?;
         let bytes = answer.body.len();
+        // The API server can encode the next page while this one is converted. Large objects are not worth the memory.
+        let is_small = self.limit == MAX_OBJECTS && bytes <= MAX_BYTES / 2;
+        let ahead = peek_at_token(&answer.body).filter(|_| is_small).map(|token| {
+            let (source, guess) = (self.source.clone(), token.clone());
+            let call = tokio::spawn(async move { source.page(&token, MAX_OBJECTS).await });
+            (guess, AbortOnDropHandle::new(call))
+        });
         let source = self.source.clone();
         // On another thread, since this one renews the watcher's membership.
         let converted = tokio::task::spawn_blocking(move || source.convert(&answer)).await;
         let (objects, Position { resource_version, next }) = converted.map_err(Failure::garbled)??;
         self.limit = limit_after(bytes, objects.len());
+        self.ahead = ahead.filter(|(guess, _)| *guess == next).map(|(_, call)| call);
         self.next = next;
         Ok(Page { objects, resource_version, is_last: self.next.is_empty() })
     }
 
     async fn fetch(&mut self) -> Result<Answer, Failure> {
-        let Source { api, feed, .. } = self.source;
         loop {
-            let limit = self.limit.to_string();
-            let parameters = [
-                ("labelSelector", &*feed.labels),
-                ("fieldSelector", &feed.fields),
-                ("limit", &limit),
-                ("continue", &self.next),
-            ];
-            let request =
-                self.source.request(&parameters, feed.metadata_only.then_some("PartialObjectMetadataList"));
-            // An aggregated server may ignore the limit, so the last resort is the bound on any answer.
-            if self.limit == 1 {
-                return api.call(request, LIST_TIME).await;
-            }
-            match api.call_up_to(MAX_BYTES, request, LIST_TIME).await? {
+            let fetched = match self.ahead.take() {
+                Some(call) => call.await.map_err(Failure::garbled)?,
+                None => self.source.page(&self.next, self.limit).await,
+            };
+            match fetched? {
                 Some(answer) => return Ok(answer),
                 None => self.limit = self.limit.div_ceil(8),
             }
@@ -110,11 +128,25 @@ impl<'a> Pager<'a> {
 }
 
 impl Source {
+    async fn page(&self, token: &str, limit: usize) -> Fetched {
+        let Self { api, feed, .. } = self;
+        let parameters = [
+            ("labelSelector", &*feed.labels),
+            ("fieldSelector", &feed.fields),
+            ("limit", &limit.to_string()),
+            ("continue", token),
+        ];
+        let request = self.request(&parameters, feed.metadata_only.then_some("PartialObjectMetadataList"));
+        // An aggregated server may ignore the limit, so the last resort is the bound on any answer.
+        if limit == 1 {
+            return api.call(request, LIST_TIME).await.map(Some);
+        }
+        api.call_up_to(MAX_BYTES, request, LIST_TIME).await
+    }
+
     fn convert(&self, answer: &Answer) -> Result<(Vec<Change>, Position), Failure> {
         let List { metadata, items, .. } = List::read(answer)?;
-        let change = |object| {
-            Ok(ObjectVersion::of(object)?.change(Op::Put, object, &self.resource.api_version, &self.feed))
-        };
+        let change = |item| object::change(Op::Put, item, &self.resource.api_version, &self.feed);
         Ok((items.into_iter().flatten().map(change).collect::<Result<_, Failure>>()?, metadata))
     }
 
@@ -140,6 +172,17 @@ mod tests {
         let limit = |object_bytes: usize| limit_after(10 * object_bytes, 10);
         assert_eq!([4 << 10, 64 << 10, 1 << 20, 100 << 20].map(limit), [500, 128, 8, 1]);
         assert_eq!(limit_after(100, 0), 500);
+    }
+
+    #[test]
+    fn the_token_is_seen_early_only_if_it_comes_before_the_items() {
+        let lists = [
+            r#"{"kind":"PodList","metadata":{"continue":"t"},"items":[{"#,
+            r#"{"kind":"PodList","metadata":{},"items":[]}"#,
+            r#"{"apiVersion":"g/v1","items":[{"metadata":{"continue":"x"},"items":[]}],"metadata":{"continue":"t"}}"#,
+            "<html>",
+        ];
+        assert_eq!(lists.map(|list| peek_at_token(list.as_bytes())), [Some("t".into()), None, None, None]);
     }
 
     #[test]

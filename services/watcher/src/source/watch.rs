@@ -13,7 +13,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 use tracing::Span;
 
 use super::{OPEN_TIME, Source};
-use crate::object::ObjectVersion;
+use crate::object::{ObjectVersion, change};
 
 /// A watch is renewed this often, because a dead one looks like a quiet one.
 const WATCH_TIME: Duration = Duration::from_secs(30);
@@ -104,7 +104,7 @@ impl Source {
                 ));
             }
         };
-        let version = ObjectVersion::of(object)?;
+        let mut change = change(op, object, &self.resource.api_version, &self.feed)?;
         let span = tracing::info_span!(
             parent: None,
             "watch event",
@@ -116,13 +116,12 @@ impl Source {
             messaging.operation.type = "send",
             kubebus.op = op.as_str(),
             kubebus.kind = self.feed.kind,
-            kubebus.namespace = version.namespace,
-            kubebus.name = version.name,
+            kubebus.namespace = change.namespace,
+            kubebus.name = change.name,
         );
         if self.feed.kind == "Lease" {
             trace::sample_as_heartbeat(&span);
         }
-        let mut change = version.change(op, object, &self.resource.api_version, &self.feed);
         change.traceparent = trace::parent_of(&span);
         span.in_scope(|| {
             tracing::debug!(
