@@ -89,7 +89,10 @@ impl Pipeline {
         let Some(incoming) = self.read(&message).await else { return };
         let span = telemetry::span(&message, &incoming.worker, &incoming.request.intent);
         match self.admit(&incoming) {
-            Ok(ticket) => _ = tasks.spawn(self.clone().carry_out(incoming, ticket).instrument(span)),
+            // The future is large, and a box keeps it from being copied on its way into the task.
+            Ok(ticket) => {
+                _ = tasks.spawn(Box::pin(self.clone().carry_out(incoming, ticket)).instrument(span))
+            }
             Err(refusal) => self.finish(incoming, Err(refusal), Effect::default()).instrument(span).await,
         }
     }
@@ -149,7 +152,7 @@ impl Pipeline {
         };
         let late = |_| Err(refusal!(Timeout, "not done within {:?}", intent.timeout()));
         let outcome = tokio::select! {
-            outcome = timeout_at(caller.deadline, steps) => outcome.unwrap_or_else(late),
+            outcome = timeout_at(caller.deadline, Box::pin(steps)) => outcome.unwrap_or_else(late),
             // Another replica can do it, so the worker need not wait for the deadline.
             () = self.bus.off_duty() => Err(refusal!(Unavailable, "this writer cannot reach the API server")),
         };

@@ -1,6 +1,11 @@
 //! Untyped calls to the API server, each with a deadline and a size limit, and never retried here.
 
-use std::{error::Error as _, sync::Arc, time::Duration};
+use std::{
+    error::Error as _,
+    pin::{Pin, pin},
+    sync::Arc,
+    time::Duration,
+};
 
 use bytes::Bytes;
 use http::{Method, Request, Response, header};
@@ -168,10 +173,11 @@ impl Api {
         self.abandoned.notify_waiters();
     }
 
+    /// `work` is borrowed because it is large: taken by value, it would be stored twice in every caller's future.
     async fn within<T>(
         &self,
         timeout: Duration,
-        work: impl Future<Output = Result<T, Failure>>,
+        work: Pin<&mut impl Future<Output = Result<T, Failure>>>,
     ) -> Result<T, Failure> {
         tokio::select! {
             done = tokio::time::timeout(timeout, work) => done.unwrap_or(Err(Failure::Timeout)),
@@ -226,7 +232,7 @@ impl Api {
             let body = read(response, MAX_ANSWER).await?.unwrap_or_default();
             Err(Failure::of(code, &body, wait.map(Duration::from_secs), warnings))
         };
-        self.within(timeout, exchange).await
+        self.within(timeout, pin!(exchange)).await
     }
 
     /// Sends a request, and reads the whole answer.
@@ -251,7 +257,7 @@ impl Api {
             let warnings = warnings(&response);
             Ok(read(response, bytes).await?.map(|body| Answer { warnings, body }))
         };
-        self.within(timeout, exchange).await
+        self.within(timeout, pin!(exchange)).await
     }
 
     /// Gets a small JSON document, or `None` for a 404. A proxy can give that too, so it proves no absence.

@@ -211,7 +211,8 @@ impl<T: Data> Sink for Updater<'_, T> {
         self.log(&old, status);
         COMPLETE.record(complete.into(), &self.labels);
         STALLED.record(status.stalled.into(), &self.labels);
-        if let Some(replaced) = replaced {
+        // A replica that is starting has no shard, so nothing to wake. Gaining one wakes all its keys.
+        if let Some(replaced) = replaced.filter(|_| self.schedule.lock().shards != 0) {
             self.announce_differences(&replaced);
         }
         if complete || status.state != old.state {
