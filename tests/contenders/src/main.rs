@@ -4,6 +4,7 @@
 
 mod direct;
 mod job;
+mod sums;
 mod workers;
 
 use clap::Parser;
@@ -19,6 +20,11 @@ enum Command {
     DirectPods { job: String },
     /// A client that renews every node's Lease as fast as it can.
     BareLeases { concurrency: usize },
+    /// A worker that sums MachineDeployments into their Cluster's status.
+    WorkerClusters {
+        #[command(flatten)]
+        process: Process,
+    },
     /// A worker that answers a label on pods with an annotation.
     WorkerPods {
         job: String,
@@ -43,6 +49,7 @@ async fn main() -> Result<(), Error> {
         Command::DirectClusters => direct::clusters::run().await,
         Command::DirectPods { job } => direct::pods::run(job::Job::new(&job)).await,
         Command::BareLeases { concurrency } => direct::leases::run(concurrency).await,
+        Command::WorkerClusters { process } => process.run("bench-clusters", sums::run).await,
         Command::WorkerPods { job, process } => process.run(&job, |host| workers::pods(host, &job)).await,
         Command::WorkerSlow { process } => process.run("bench-slow", workers::slow).await,
     }

@@ -55,6 +55,7 @@ pub(crate) struct ControlPlaneOptions {
     pub(crate) api_server_args: Vec<String>,
     pub(crate) controller_manager_args: Option<Vec<String>>,
     pub(crate) scheduler: bool,
+    pub(crate) etcd: Option<PathBuf>,
 }
 
 /// One server that can be started again with the same arguments.
@@ -131,7 +132,10 @@ impl ControlPlane {
             authority: authority.clone(),
             api: Api::connect(&kubeconfig).await,
             kubeconfig,
-            etcd: Server::new(bin.join("etcd"), etcd_args(site, &etcd_port, &etcd_peer_port)),
+            etcd: Server::new(
+                options.etcd.clone().unwrap_or_else(|| bin.join("etcd")),
+                etcd_args(site, &etcd_port, &etcd_peer_port),
+            ),
             api_server: Server::new(bin.join("kube-apiserver"), api_args),
             controller_manager: Server::new(bin.join("kube-controller-manager"), manager_args),
             scheduler: Server::new(bin.join("kube-scheduler"), client_args("system:kube-scheduler")),

@@ -73,6 +73,12 @@ impl Builder {
         self
     }
 
+    /// Runs this etcd in place of the pinned one.
+    pub fn etcd(mut self, program: PathBuf) -> Self {
+        self.control_plane.etcd = Some(program);
+        self
+    }
+
     /// Runs NATS alone, which starts at once.
     pub fn without_control_plane(mut self) -> Self {
         self.with_control_plane = false;
@@ -110,7 +116,7 @@ impl Builder {
         self
     }
 
-    /// Makes NATS require TLS, with a certificate from [`Sandbox::ca_file`].
+    /// Makes NATS require TLS, with a certificate from [`Sandbox::ca_file`]. The sandbox's commands trust it.
     pub fn nats_tls(mut self) -> Self {
         self.nats_tls = true;
         self
@@ -133,7 +139,15 @@ impl Builder {
             kubernetes.as_ref().map(|bin| ControlPlane::start(&site, &authority, bin, &self.control_plane));
         let ((), control_plane) = tokio::join!(nats.start(), OptionFuture::from(control_plane));
         let tool_dirs = kubernetes.into_iter().chain([nats_server]).collect();
-        Sandbox { control_plane, nats, kubebus: self.kubebus, tool_dirs, authority, site }
+        Sandbox {
+            control_plane,
+            nats,
+            nats_tls: self.nats_tls,
+            kubebus: self.kubebus,
+            tool_dirs,
+            authority,
+            site,
+        }
     }
 }
 
@@ -146,6 +160,7 @@ pub(crate) async fn installed(tool: fn() -> Result<PathBuf, tools::Error>) -> Pa
 pub struct Sandbox {
     control_plane: Option<ControlPlane>,
     nats: Nats,
+    nats_tls: bool,
     kubebus: Option<PathBuf>,
     tool_dirs: Vec<PathBuf>,
     authority: Arc<Authority>,
@@ -261,10 +276,15 @@ impl Sandbox {
             std::env::join_paths(self.tool_dirs.iter().cloned().chain(std::env::split_paths(&inherited)));
         // Always set, so that nothing falls back on the user's own cluster.
         let kubeconfig = self.dir().join("kubeconfig");
-        Launch::new(&self.site, program.as_ref(), args.into_iter().map(|arg| arg.as_ref().into()).collect())
-            .env("PATH", path.expect("join PATH"))
-            .env("KUBECACHEDIR", self.dir().join("kubectl-cache"))
-            .kubeconfig(kubeconfig)
-            .nats_url(self.nats_url())
+        let launch = Launch::new(
+            &self.site,
+            program.as_ref(),
+            args.into_iter().map(|arg| arg.as_ref().into()).collect(),
+        )
+        .env("PATH", path.expect("join PATH"))
+        .env("KUBECACHEDIR", self.dir().join("kubectl-cache"))
+        .kubeconfig(kubeconfig)
+        .nats_url(self.nats_url());
+        if self.nats_tls { launch.env("KUBEBUS_NATS_CA_FILE", self.ca_file()) } else { launch }
     }
 }

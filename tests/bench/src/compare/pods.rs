@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
 
 use super::figure::{Figure, Samples, Target};
-use super::stage::{GO, RUST, Setup, at_100_a_second, cpu, loaded, megabytes, passed, pipeline, total};
+use super::stage::{GO, RUST, Setup, at_rate, cpu, loaded, megabytes, passed, pipeline, total};
 
 const PODS: usize = 20_000;
 const COLD_START_PODS: usize = 50_000;
@@ -86,48 +86,61 @@ async fn five_controllers(sandbox: &Sandbox, runs: usize) -> Vec<Figure> {
             added[who].push((server - alone) * 1e3 / CHANGES as f64);
             own[who].push(used * 1e3 / CHANGES as f64);
             memory[who].push(read(megabytes));
+            if nats.is_some() {
+                let each = Vec::from_iter(
+                    shared.iter().chain(&controllers).map(|service| megabytes(service).round()),
+                );
+                eprintln!(
+                    "MB: NATS {:.0}; watcher, writer and workers {each:?}",
+                    total(megabytes, &[], nats)
+                );
+            }
             drop(controllers);
             restarting[who].push(server_cpu(sandbox, contender.start(sandbox, JOBS)).await.0);
         }
     }
     let works = [
-        ("memory, MB", memory, Some(0.25)),
-        ("API server CPU for a change, ms", churning, Some(0.5)),
-        ("the part of that which they add, ms", added, None),
-        ("own CPU for a change, ms", own, None),
-        ("API server CPU to restart all, s", restarting, Some(0.1)),
+        ("memory, MB", memory, [Some(0.25); 2]),
+        ("API server CPU for a change, ms", churning, [None; 2]),
+        ("the part of that which they add, ms", added, [None; 2]),
+        ("own CPU for a change, ms", own, [None; 2]),
+        ("API server CPU to restart all, s", restarting, [Some(0.1), None]),
     ];
-    let figures = works.map(|(work, [ours, whole, metadata], limit)| {
-        let figure = || Figure::new(format!("Five pod controllers: {work}"), &ours);
-        [
-            Figure { target: limit.map(Target::AtMost), ..figure().beside("controller-runtime", &whole) },
-            figure().beside(METADATA_ONLY, &metadata),
-        ]
+    let figures = works.map(|(work, [ours, whole, metadata], limits)| {
+        let figure = |name, theirs, limit: Option<f64>| Figure {
+            target: limit.map(Target::AtMost),
+            ..Figure::new(format!("Five pod controllers: {work}"), &ours).beside(name, theirs)
+        };
+        [figure("controller-runtime", &whole, limits[0]), figure(METADATA_ONLY, &metadata, limits[1])]
     });
     figures.into_iter().flatten().collect()
 }
 
 async fn cold_starts(sandbox: &Sandbox, runs: usize) -> Vec<Figure> {
-    let (_pipeline, began) = (pipeline(sandbox).await, Instant::now());
-    drop(Contender::Kubebus.start(sandbox, 1).await);
-    let first = Samples(vec![began.elapsed().as_secs_f64()]);
-    let mut times = <[Samples; 4]>::default();
-    for contender in
-        [Contender::Kubebus, Contender::Go, Contender::GoMetadata, Contender::KubeRs].repeat(runs)
-    {
-        let timed = async {
+    let timed = async |contender: Contender| {
+        let starting = async {
             let began = Instant::now();
             (contender.start(sandbox, 1).await, began.elapsed())
         };
-        times[contender as usize].push(server_cpu(sandbox, timed).await.1.1.as_secs_f64());
+        server_cpu(sandbox, starting).await.1.1.as_secs_f64()
+    };
+    let (mut first, mut times) = <(Samples, [Samples; 4])>::default();
+    for _ in 0..runs {
+        let _pipeline = pipeline(sandbox).await;
+        first.push(timed(Contender::Kubebus).await);
+        for contender in [Contender::Kubebus, Contender::Go, Contender::GoMetadata, Contender::KubeRs] {
+            times[contender as usize].push(timed(contender).await);
+        }
     }
     let figure =
         |name, who: usize| Figure::new("Cold start over 50,000 pods, s", &times[0]).beside(name, &times[who]);
     vec![
-        figure("controller-runtime", 1).target(Target::AtMost(0.2)),
+        figure("controller-runtime", 1).target(Target::AtMost(0.167)),
         figure(METADATA_ONLY, 2),
         figure("kube-rs", 3).target(Target::AtMost(0.2)),
-        Figure::new("The same on an empty bus, s", &first),
+        Figure::new("The same on an empty bus, s", &first)
+            .beside("controller-runtime", &times[1])
+            .target(Target::AtMost(1.5)),
     ]
 }
 
@@ -151,7 +164,7 @@ async fn churn(api: &Api, turn: usize, asking: bool) {
     let key = |number| format!("default/pod-{}", number % PODS);
     let job =
         |number: usize| (asking && number.is_multiple_of(ASK_EVERY)).then_some(number / ASK_EVERY % JOBS);
-    at_100_a_second(numbers.clone(), async |number| {
+    at_rate(100.0, numbers.clone(), async |number| {
         let label = job(number).map_or("churn".into(), |job| format!("ask/bench-{job}"));
         api.patch("v1", "Pod", &key(number), json!({"metadata": {"labels": {label: number.to_string()}}}))
             .await;

@@ -22,9 +22,10 @@ pub fn markdown(figures: &[Figure]) -> String {
     let (cores, model) = (models.len(), models.first().unwrap_or(&"an unknown processor"));
     let rows: String = figures.iter().map(row).collect();
     format!(
-        "Medians of the runs, with the least and the most, on {cores} cores of {model}. One replica of each service, and\n\
-         one NATS server with file storage and its default sync interval of 2 minutes. NATS counts as kubebus,\n\
-         except in rows that name one service.\n\n\
+        "Medians of the runs, with the least and the most, on {cores} cores of {model}. Unless a row says otherwise,\n\
+         there is one replica of each service, and one NATS server with file storage and its default sync interval\n\
+         of 2 minutes. \"As shipped\" is three servers with TLS, and impersonation. NATS counts as kubebus, except\n\
+         in rows that name one service.\n\n\
          | Work | kubebus | Beside | Theirs | Ratio | Target |\n|---|---|---|---|---|---|\n{rows}"
     )
 }

@@ -33,7 +33,9 @@ pub async fn run(setup: &Setup) -> Vec<Figure> {
         Figure::new("Lease renewals at saturation, a second", &rates[0])
             .beside("a bare client", &rates[1])
             .target(Target::AtLeast(0.85)),
-        Figure::new("Own CPU for each of them, µs", &costs[0]).beside("a bare client", &costs[1]),
+        Figure::new("Own CPU for each of them, µs", &costs[0])
+            .beside("a bare client", &costs[1])
+            .target(Target::AtMost(2.5)),
     ]
 }
 

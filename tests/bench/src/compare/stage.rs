@@ -9,6 +9,9 @@ use futures::{StreamExt, stream};
 use kubebus_sandbox::{Api, Builder, PATIENCE, Process, Sandbox, Service, eventually, tools};
 use tokio::time::{Instant, sleep, sleep_until};
 
+/// Only a rate that the API server cannot take has this many changes under way.
+const MOST_AT_ONCE: usize = 128;
+
 pub struct Setup {
     pub sandbox: Builder,
     pub runs: usize,
@@ -33,8 +36,14 @@ pub static GO: LazyLock<PathBuf> = LazyLock::new(|| {
 
 /// The watcher and the writer, on a NATS that has just started with nothing stored.
 pub async fn pipeline(sandbox: &Sandbox) -> Vec<Service> {
+    pipeline_with(sandbox, &[]).await
+}
+
+/// As [`pipeline`], with more flags for the writer.
+pub async fn pipeline_with(sandbox: &Sandbox, writer_flags: &[&str]) -> Vec<Service> {
     sandbox.nats().wipe().await;
-    let writer = sandbox.kubebus(["writer", "--write-budget=off", "--allow-worker=bench-*,my-*"]);
+    let writer = sandbox
+        .kubebus(["writer", "--write-budget=off", "--allow-worker=bench-*,my-*"].iter().chain(writer_flags));
     vec![sandbox.kubebus(["watcher"]).start().await, writer.start().await]
 }
 
@@ -80,16 +89,17 @@ pub fn megabytes(process: &Process) -> f64 {
 
 /// The sum of a reading over some services, and over NATS if they are kubebus's.
 pub fn total(read: fn(&Process) -> f64, services: &[Service], nats: Option<&Sandbox>) -> f64 {
-    let nats = nats.map_or(0.0, |sandbox| read(&sandbox.nats().nodes()[0].process()));
-    nats + services.iter().map(|service| read(service)).sum::<f64>()
+    let servers = nats.into_iter().flat_map(|sandbox| sandbox.nats().nodes());
+    servers.map(|server| read(&server.process())).sum::<f64>()
+        + services.iter().map(|service| read(service)).sum::<f64>()
 }
 
-/// Starts `change(n)` for each number, 100 a second, whether or not the earlier ones have ended.
-pub async fn at_100_a_second(numbers: std::ops::Range<usize>, change: impl AsyncFn(usize)) {
+/// Starts `change(n)` for each number, `rate` a second, whether or not the earlier ones have ended.
+pub async fn at_rate(rate: f64, numbers: std::ops::Range<usize>, change: impl AsyncFn(usize)) {
     let began = Instant::now();
-    let due = stream::iter(numbers.zip(0..)).then(async |(number, turn)| {
-        sleep_until(began + Duration::from_millis(10) * turn).await;
+    let due = stream::iter(numbers.zip(0u32..)).then(async |(number, turn)| {
+        sleep_until(began + Duration::from_secs_f64(f64::from(turn) / rate)).await;
         number
     });
-    due.for_each_concurrent(None, |number| change(number)).await;
+    due.for_each_concurrent(MOST_AT_ONCE, |number| change(number)).await;
 }
