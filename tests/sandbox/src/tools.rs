@@ -13,7 +13,7 @@ use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
 pub use self::optional::{
-    cargo_build, faketime, go_build, helm, jaeger, kubelet, prometheus, python, python_worker,
+    cargo_build, current_etcd, faketime, go_build, helm, jaeger, kubelet, prometheus, python, python_worker,
 };
 
 /// A conda-forge package.
@@ -56,7 +56,6 @@ const GO: Package = Package {
 /// The oldest Go 1.x that builds this nats-server.
 const OLDEST_GO_MINOR: u32 = 26;
 const NATS_VERSION: &str = "2.15.1";
-const CURRENT_ETCD_VERSION: &str = "3.6.17";
 const CONDA_CLIENTS: [&str; 3] = ["micromamba", "mamba", "conda"];
 const PROGRESS_EVERY: Duration = Duration::from_secs(15);
 
@@ -100,20 +99,6 @@ pub fn kubernetes() -> Result<PathBuf, Error> {
 pub fn nats_server() -> Result<PathBuf, Error> {
     let package = format!("github.com/nats-io/nats-server/v2@v{NATS_VERSION}");
     given_servers().map_or_else(|| go_install(&format!("nats-server-{NATS_VERSION}"), &package), Ok)
-}
-
-/// A newer `etcd` than conda-forge has, with which the API server lists from its cache. It takes minutes to build.
-pub fn current_etcd() -> Result<PathBuf, Error> {
-    const PACKAGE: &str = "go.etcd.io/etcd/server/v3";
-    install(&format!("etcd-{CURRENT_ETCD_VERSION}"), |dir| {
-        // `go install` refuses a module with `replace` directives, so an empty module depends on it.
-        fs::create_dir_all(dir).map_err(|source| Error::Cache { path: dir.into(), source })?;
-        let pinned = format!("{PACKAGE}@v{CURRENT_ETCD_VERSION}");
-        for step in [&["mod", "init", "etcd"][..], &["get", &pinned], &["build", "-o", "bin/etcd", PACKAGE]] {
-            run("building etcd", go()?.args(step).current_dir(dir))?;
-        }
-        Ok(())
-    })
 }
 
 /// A directory whose programs stand in for those of [`kubernetes`] and [`nats_server`].

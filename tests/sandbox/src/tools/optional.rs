@@ -40,6 +40,7 @@ const FAKETIME: Package = Package {
     build: "h516909a_0.tar.bz2",
     sha256: "9b076cb09e518f170612d4bbb7603aa3f64b0946a826198cf54d967df707e65f",
 };
+const CURRENT_ETCD_VERSION: &str = "3.6.17";
 const JAEGER_VERSION: &str = "1.75.0";
 /// The smallest of Jaeger's programs that both takes OTLP and answers queries.
 const JAEGER_PACKAGE: &str = "github.com/jaegertracing/jaeger/cmd/all-in-one";
@@ -71,14 +72,30 @@ pub fn prometheus() -> Result<PathBuf, Error> {
 
 /// `jaeger`. It is built unoptimised, which is quicker and serves a demo as well.
 pub fn jaeger() -> Result<PathBuf, Error> {
-    cached(&cache_dir()?, &format!("jaeger-{JAEGER_VERSION}"), |prefix| {
+    let quick = ["-gcflags=all=-N -l -dwarf=false", "-ldflags=-s -w"];
+    build_as_dependency("jaeger", JAEGER_PACKAGE, JAEGER_VERSION, &quick)
+}
+
+/// A newer `etcd` than conda-forge has, with which the API server lists from its cache. It takes minutes to build.
+pub fn current_etcd() -> Result<PathBuf, Error> {
+    build_as_dependency("etcd", "go.etcd.io/etcd/server/v3", CURRENT_ETCD_VERSION, &[])
+}
+
+/// Builds a Go program whose module has a replace directive, which `go install` refuses.
+fn build_as_dependency(
+    program: &str,
+    package: &str,
+    version: &str,
+    flags: &[&str],
+) -> Result<PathBuf, Error> {
+    cached(&cache_dir()?, &format!("{program}-{version}"), |prefix| {
         fs::create_dir_all(prefix).map_err(|source| Error::Cache { path: prefix.into(), source })?;
-        // `go install` refuses a module that has a replace directive, so it is built as a dependency.
-        let step = |what: &str, args: &[&str]| run(what, go()?.args(args).current_dir(prefix));
-        step("preparing Jaeger's build", &["mod", "init", "tool"])?;
-        step("downloading Jaeger", &["get", "-tool", &format!("{JAEGER_PACKAGE}@v{JAEGER_VERSION}")])?;
-        let quick = ["-gcflags=all=-N -l -dwarf=false", "-ldflags=-s -w"];
-        step("building Jaeger", &[&["build"], &quick[..], &["-o", "bin/jaeger", JAEGER_PACKAGE]].concat())
+        let step = |what: &str, args: &[&str]| {
+            run(&format!("{what} {program}"), go()?.args(args).current_dir(prefix))
+        };
+        step("preparing to build", &["mod", "init", "tool"])?;
+        step("downloading", &["get", "-tool", &format!("{package}@v{version}")])?;
+        step("building", &[&["build"], flags, &["-o", &format!("bin/{program}"), package]].concat())
     })
 }
 
