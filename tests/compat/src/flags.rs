@@ -107,14 +107,13 @@ impl Help {
         let words = spelling.split([',', ' ', '[', '=']);
         let names = Vec::from_iter(words.filter(|word| word.starts_with('-')));
         let long = *names.last().expect("a flag has a name");
-        let value = match (spelling.contains("[=<"), spelling.contains('<')) {
-            (true, _) => "a value after =",
-            (_, true) => "a value",
-            _ => "no value",
+        let values: &[&str] = match (spelling.contains("[=<"), spelling.contains('<')) {
+            // `--flag[=<BOOL>]` works alone too, and never takes the next word.
+            (true, _) => &["a value after =", "no value"],
+            (_, true) => &["a value"],
+            _ => &["no value"],
         };
-        self.facts.insert(format!("{long} takes {value}"));
-        // `--flag[=<BOOL>]` works alone too, and never takes the next word.
-        self.facts.extend(spelling.contains("[=<").then(|| format!("{long} takes no value")));
+        self.facts.extend(values.iter().map(|value| format!("{long} takes {value}")));
         self.facts.extend(names.iter().rev().skip(1).map(|short| format!("{short} means {long}")));
         long.into()
     }
