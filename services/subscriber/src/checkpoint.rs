@@ -172,10 +172,17 @@ async fn read_back(
     by_count(logged.objects().len() == objects)
 }
 
-/// A message that holds nothing, and soon goes. It takes the place of any other on its subject.
+/// A message that takes the place of any other on its subject.
+fn replacing(subscription: &Subscription, tokens: &str, body: Bytes) -> Outgoing {
+    let mut headers = protocol_headers(None);
+    headers.insert("Nats-Rollup", "sub");
+    (subject(subscription, tokens), headers, body)
+}
+
+/// A message that holds nothing, and soon goes.
 pub(crate) fn blank(subscription: &Subscription, tokens: &str) -> Outgoing {
-    let headers = expiring(protocol_headers(None), Duration::from_secs(5));
-    (subject(subscription, tokens), headers, Bytes::new())
+    let (subject, headers, body) = replacing(subscription, tokens, Bytes::new());
+    (subject, expiring(headers, Duration::from_secs(5)), body)
 }
 
 /// The messages that store the objects which have changed, and last of all the checkpoint.
@@ -190,9 +197,9 @@ pub(crate) fn messages(
     let objects = unsaved.into_iter().map(move |key| {
         let tokens = format!("{}.{}", token(&key.0), token(&key.1));
         let Some(version) = logged.objects().get(&key) else { return blank(subscription, &tokens) };
-        (subject(subscription, &tokens), protocol_headers(None), body(codec::encode(&(&key, version))))
+        replacing(subscription, &tokens, body(codec::encode(&(&key, version))))
     });
-    objects.chain([(subject(subscription, OWN), protocol_headers(None), body(codec::encode(checkpoint)))])
+    objects.chain([replacing(subscription, OWN, body(codec::encode(checkpoint)))])
 }
 
 /// How far the log has got, if it has a checkpoint that is for this definition.

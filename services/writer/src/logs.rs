@@ -41,7 +41,9 @@ pub(crate) async fn provide(
         ..stream(subjects.log_stream(&name), subjects.log_prefix(&name), definition.max_bytes)
     };
     let checkpoint = Config {
-        max_messages_per_subject: 1,
+        // Each message is a rollup of its subject. With a limit of one for each subject instead, a crash of
+        // NATS would revive deleted objects.
+        allow_rollup: true,
         allow_message_ttl: true,
         discard: DiscardPolicy::New,
         ..stream(subjects.checkpoint_stream(&name), subjects.checkpoint_prefix(&name), definition.max_bytes)

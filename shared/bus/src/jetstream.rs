@@ -117,7 +117,10 @@ impl Bus {
 
     /// Creates a stream. An existing one is left as it is.
     pub async fn create_stream(&self, config: &stream::Config) -> Result<(), Error> {
-        self.ensure_stream(&config.name, "", json!(config)).await
+        let mut settings = json!(config);
+        // NATS allows rollups only where it allows purges.
+        settings["deny_purge"] = (!config.allow_rollup).into();
+        self.ensure_stream(&config.name, "", settings).await
     }
 
     /// As [`Self::create_stream`], with `settings` in JetStream's JSON laid over [`Self::stream_config`].

@@ -1,9 +1,11 @@
 //! What is logged when changes were missed, or events lost.
 
+use kubebus_bus::Role;
 use kubebus_sandbox::eventually;
 use serde_json::json;
 
 use super::{Rig, consumer::told};
+use crate::foundation::connect;
 
 pub async fn a_log_that_overruns_a_consumer_has_a_gap(rig: &Rig) {
     let space = rig.space("my-overrun").await;
@@ -89,6 +91,32 @@ pub async fn what_changed_while_the_watcher_was_away_is_merged(rig: &mut Rig) {
     );
     super::Space { rig, name: "my-away" }.put("same", "2").await;
     consumer.expect(&["updated same 1>2"]).await;
+}
+
+pub async fn a_crash_of_nats_that_loses_nothing_has_no_gap(rig: &mut Rig) {
+    let space = rig.space("my-crashed").await;
+    for name in ["a", "b", "c"] {
+        space.put(name, "1").await;
+    }
+    let mut subscriber = space.subscribe("").start().await;
+    space.delete("b").await;
+    let bus = connect(&rig.sb.nats_url(), "my-crashed", Role::Worker).await;
+    let stream = bus.subjects().checkpoint_stream(bus.identity());
+    let subject = bus.subjects().checkpoint_prefix(bus.identity()) + "my-crashed.b";
+    eventually("the checkpoint to forget b", async || {
+        bus.last_on(&stream, &subject).await.unwrap().is_none()
+    })
+    .await;
+    subscriber.terminate().await;
+
+    // Unless it is told to remove them, NATS now revives the messages that b's last one had replaced.
+    rig.sb.nats().kill();
+    rig.sb.nats().start().await;
+    subscriber.restart();
+    let consumer = space.consumer("c").await;
+    consumer.expect(&["sync a >1", "sync b >1", "sync c >1", "deleted b 1>"]).await;
+    space.put("a", "2").await;
+    assert_eq!(consumer.events(1).await[0]["type"], "io.kubebus.updated");
 }
 
 pub async fn a_rollback_and_a_wipe_each_have_a_gap(rig: &mut Rig) {

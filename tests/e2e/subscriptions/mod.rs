@@ -32,6 +32,7 @@ pub fn register(suite: &mut Suite) {
             .shared(operating::the_log_is_shown_printed_and_deleted)
             .exclusive(log::ten_thousand_changes_are_as_many_events)
             .exclusive(losses::what_changed_while_the_watcher_was_away_is_merged)
+            .exclusive(losses::a_crash_of_nats_that_loses_nothing_has_no_gap)
             .exclusive(losses::a_rollback_and_a_wipe_each_have_a_gap),
     );
 }
