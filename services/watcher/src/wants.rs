@@ -22,6 +22,8 @@ pub(crate) struct Wanted {
     pub mark: Arc<Notify>,
     /// Whether its history is wanted too.
     pub history: Arc<AtomicBool>,
+    /// Set when a consumer has found other objects than the marks count.
+    pub miscounted: Arc<AtomicBool>,
     heard: Instant,
     history_heard: Instant,
 }
@@ -61,6 +63,7 @@ impl Wants {
             feed,
             mark: Arc::default(),
             history: Arc::default(),
+            miscounted: Arc::default(),
             heard: now,
             history_heard: now,
         });
@@ -69,6 +72,7 @@ impl Wants {
             wanted.history.store(true, Ordering::Relaxed);
             wanted.history_heard = now;
         }
+        wanted.miscounted.fetch_or(want.miscounted, Ordering::Relaxed);
         if want.mark {
             wanted.mark.notify_one();
         }

@@ -125,6 +125,20 @@ impl Bucket {
         self.write(key, value, Some(revision)).await
     }
 
+    /// As [`Self::update`], but also if the key no longer exists. A reader is not told of an expiry, and it may
+    /// be reading from a server in which a crash has revived the key.
+    pub(crate) async fn update_unless_rewritten(
+        &self,
+        key: &str,
+        value: &impl Serialize,
+        revision: u64,
+    ) -> Result<u64, Error> {
+        match self.update(key, value, revision).await {
+            Err(Error::Conflict) if revision != 0 => self.update(key, value, 0).await,
+            stored => stored,
+        }
+    }
+
     async fn write(&self, key: &str, value: &impl Serialize, expected: Option<u64>) -> Result<u64, Error> {
         let mut headers = protocol_headers(None);
         if let Some(revision) = expected {

@@ -250,7 +250,8 @@ impl Member {
         let bucket = roster.bucket().clone().expiring(ENDED_KEPT);
         for (id, mut entry, revision) in silent {
             entry.state = MemberState::Revoked;
-            if bucket.update(&format!("{MEMBER_PREFIX}{id}"), &entry, revision).await.is_ok() {
+            if bucket.update_unless_rewritten(&format!("{MEMBER_PREFIX}{id}"), &entry, revision).await.is_ok()
+            {
                 tracing::info!(member = id, "revoked a silent member");
             }
         }

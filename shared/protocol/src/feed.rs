@@ -174,17 +174,21 @@ pub struct Want {
     /// Asks the watcher to keep the feed's history too: its recent changes, none of them merged.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub history: bool,
+    /// Says that the stream gave the consumer other objects than the marks count. The watcher then looks for
+    /// deleted objects that a crash of NATS has revived.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub miscounted: bool,
 }
 
 impl Want {
     /// Interest in `feed`.
     pub fn new(feed: Feed, mark: bool) -> Self {
-        Self { feed, mark, history: false }
+        Self { feed, mark, history: false, miscounted: false }
     }
 
     /// Interest in `feed` and in its history.
     pub fn with_history(feed: Feed) -> Self {
-        Self { feed, mark: false, history: true }
+        Self { history: true, ..Self::new(feed, false) }
     }
 }
 

@@ -7,6 +7,7 @@ mod listings;
 mod own_writes;
 mod passes;
 mod replicas;
+mod revived;
 mod store;
 mod writes;
 
@@ -32,6 +33,7 @@ pub fn register(suite: &mut Suite) {
     own_writes::register(suite);
     buckets::register(suite);
     consumers::register(suite);
+    revived::register(suite);
 }
 
 /// Waits until `doctor` has a warning or a problem that contains each of `words`, and gives all its findings.

@@ -78,6 +78,8 @@ pub(super) struct Output<'a> {
     /// What the next mark will say.
     pub mark: Mark,
     mark_due: Instant,
+    /// When the stream may next be searched for revived objects.
+    search_due: Instant,
     objects: Census,
     pub labels: [KeyValue; 1],
 }
@@ -97,6 +99,7 @@ impl<'a> Output<'a> {
             round_trip: Duration::ZERO,
             mark,
             mark_due: Instant::now() + MARK_INTERVAL,
+            search_due: Instant::now(),
             objects: Census::default(),
             labels: [KeyValue::new("feed", wanted.feed.id().to_string())],
         })
@@ -228,8 +231,27 @@ impl<'a> Output<'a> {
                 () = self.wanted.mark.notified() => {}
                 done = &mut work => return Ok(done),
             }
+            self.erase_revived().await?;
             self.publish_mark().await?;
         }
+    }
+
+    /// If a consumer has miscounted, erases the deleted objects that a crash of NATS has revived. The feed waits
+    /// meanwhile, so this gets at most a tenth of the time, however often consumers ask.
+    async fn erase_revived(&mut self) -> Result<(), Error> {
+        let began = Instant::now();
+        let may_search = self.mark.state.is_complete() && began >= self.search_due;
+        if !may_search || !self.wanted.miscounted.swap(false, Ordering::Relaxed) {
+            return Ok(());
+        }
+        // A copy that cannot be read is no reason to list again. A consumer that still miscounts says so.
+        let revived = self.publisher.find_revived(&self.objects).await.unwrap_or_default();
+        self.search_due = began + 10 * began.elapsed();
+        if !revived.is_empty() {
+            let feed = &self.wanted.feed;
+            tracing::warn!(%feed, "erasing {} deleted objects that a NATS server still has", revived.len());
+        }
+        self.publisher.erase(&revived).await
     }
 }
 

@@ -1,6 +1,10 @@
 //! The consumer's end of a feed.
 
-use std::{convert::Infallible, time::Duration};
+use std::{
+    convert::Infallible,
+    sync::atomic::{AtomicBool, Ordering},
+    time::Duration,
+};
 
 use kubebus_protocol::{
     Done, Feed, FeedState, Want,
@@ -31,7 +35,13 @@ pub trait Sink: Send {
 
 /// Asks the watcher for `feed` and delivers it to `sink`, through every outage, until dropped.
 pub async fn follow(bus: &Bus, feed: &Feed, sink: &mut impl Sink) -> Infallible {
-    let follower = Follower { bus, feed, wants_mark: Notify::new(), answer: Mutex::new(None) };
+    let follower = Follower {
+        bus,
+        feed,
+        wants_mark: Notify::new(),
+        miscounted: AtomicBool::new(false),
+        answer: Mutex::new(None),
+    };
     tokio::select! {
         never = follower.keep_wanting() => never,
         never = follower.keep_reading(Reporter { sink, last: Status::default() }) => never,
@@ -42,6 +52,8 @@ struct Follower<'a> {
     bus: &'a Bus,
     feed: &'a Feed,
     wants_mark: Notify,
+    /// Whether a replay has diverged since the last want.
+    miscounted: AtomicBool,
     /// Why the last want was not accepted, if it was not.
     answer: Mutex<Option<Status>>,
 }
@@ -65,7 +77,8 @@ impl Follower<'_> {
         let subject = self.bus.subjects().want(self.bus.identity(), &self.feed.id());
         let mut mark = false;
         loop {
-            let want = Want::new(self.feed.clone(), mark);
+            let mut want = Want::new(self.feed.clone(), mark);
+            want.miscounted = self.miscounted.swap(false, Ordering::Relaxed);
             let next = Instant::now() + MARK_INTERVAL;
             let answer = match self.bus.request::<Done>(subject.clone(), &want, None, MARK_INTERVAL).await {
                 Err(Error::Refused(refusal)) if !refusal.code.is_transient() => {
@@ -163,6 +176,7 @@ impl Follower<'_> {
                 }
             }
             if progress.has_diverged() {
+                self.miscounted.store(true, Ordering::Relaxed);
                 return Err(Error::Broken("the stream holds other objects than were delivered"));
             }
         }

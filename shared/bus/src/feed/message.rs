@@ -58,6 +58,11 @@ impl Census {
         _ = if change.op == Op::Delete { self.0.remove(&object) } else { self.0.insert(object) };
     }
 
+    /// Whether the object of this change is among them.
+    pub fn has(&self, change: &Change) -> bool {
+        self.0.contains(&hash((&change.namespace, &change.name)))
+    }
+
     /// How many objects there are.
     pub fn count(&self) -> u64 {
         self.0.len() as u64
@@ -71,7 +76,7 @@ pub enum Incoming {
     Change(Change),
     /// A mark.
     Mark(Box<Mark>),
-    /// The watcher's removal of a message on a subject that names no object.
+    /// The watcher's removal of a foreign or a revived message.
     Erased,
     /// Not a message that this release understands, and why.
     Foreign(String),

@@ -8,7 +8,7 @@ use kubebus_protocol::{Feed, FeedId, Mark, Op, Outline, codec, header::OP};
 use kubebus_telemetry::conventions;
 use serde_json::json;
 
-use super::{Change, Incoming, history::Copier};
+use super::{Census, Change, Incoming, history::Copier};
 use crate::{Appender, Bus, Claim, Error, Outgoing, Replay, StreamState, expiring, protocol_headers};
 
 /// The most changes to pass to [`Publisher::publish`] at once.
@@ -30,6 +30,12 @@ pub async fn feeds(bus: &Bus) -> Result<Vec<Feed>, Error> {
 /// The feed that a stream with this metadata holds.
 pub fn described_by(metadata: &std::collections::BTreeMap<String, String>) -> Option<Feed> {
     serde_json::from_str(metadata.get(FEED_METADATA)?).ok()
+}
+
+fn erasure(subject: String) -> Outgoing {
+    let mut headers = protocol_headers(None);
+    headers.insert(OP, Op::Delete.as_str());
+    (subject, expiring(headers, TOMBSTONE_LIFE), Bytes::new())
 }
 
 /// The right to append to a feed's stream. After any error but [a full store](Error::is_store_full) it
@@ -86,11 +92,39 @@ impl Publisher {
                 break;
             }
         }
-        for subject in foreign {
+        for subject in &foreign {
             tracing::warn!(subject, "erasing a message that no watcher published");
-            let mut headers = protocol_headers(None);
-            headers.insert(OP, Op::Delete.as_str());
-            self.appender.append(vec![(subject, expiring(headers, TOMBSTONE_LIFE), Bytes::new())]).await?;
+        }
+        self.erase(&foreign).await
+    }
+
+    /// The subjects on which one server's copy of the stream holds an object that is not among `objects`.
+    ///
+    /// After a crash, NATS revives a message that was replaced by one which has since expired. For a feed that
+    /// is the last state of an object whose tombstone has gone. NATS chooses the copy that is read.
+    pub async fn find_revived(&self, objects: &Census) -> Result<Vec<String>, Error> {
+        let subjects = self.bus.subjects();
+        let prefix = subjects.feed_prefix(&self.id);
+        let mut replay = Replay::headers(&self.bus, &subjects.feed_stream(&self.id)).await?;
+        let mut revived = Vec::new();
+        while let Some(delivery) = replay.next().await? {
+            if let Incoming::Change(change) = Incoming::read(&prefix, &delivery)
+                && change.op != Op::Delete
+                && !objects.has(&change)
+            {
+                revived.push(delivery.subject.to_string());
+            }
+            if delivery.sequence >= self.appender.last() {
+                break;
+            }
+        }
+        Ok(revived)
+    }
+
+    /// Removes what these subjects hold, from every copy of the stream. Consumers see no change.
+    pub async fn erase(&mut self, subjects: &[String]) -> Result<(), Error> {
+        for batch in subjects.chunks(MAX_BATCH) {
+            self.appender.append(batch.iter().cloned().map(erasure).collect()).await?;
         }
         Ok(())
     }
