@@ -9,10 +9,11 @@ use serde_json::{Value, json};
 
 use crate::clusters::{self, V1BETA2};
 use crate::compare::pods::pod;
-use crate::compare::stage::{passed, pipeline};
+use crate::compare::stage::{passed, passes, pipeline};
 
 const CHANGES: usize = 50;
 const PPS: &str = "apps.kruise.io/v1alpha1";
+const QUIET: Duration = Duration::from_millis(200);
 const RENEWING: Duration = Duration::from_secs(6);
 
 #[derive(Clone, Copy, PartialEq)]
@@ -123,7 +124,16 @@ impl Subject {
                 service.ready().await;
                 eventually("a renewal for each pool", async || renewals(service).await >= count as f64).await;
             }
-            _ => passed(service, count).await,
+            _ => {
+                passed(service, count).await;
+                // A start can have more passes than objects. Those must not be counted as the cost of changes.
+                let mut seen = 0.0;
+                while seen < passes(service).await {
+                    seen = passes(service).await;
+                    tokio::time::sleep(QUIET).await;
+                }
+                eprintln!("  {seen} passes to start over {count}");
+            }
         }
     }
 
