@@ -59,10 +59,10 @@ async fn main() -> ExitCode {
         eprintln!("error: {} does not exist; build it, or name another with --kubebus", kubebus.display());
         return ExitCode::from(2);
     };
-    let sandbox = Sandbox::builder().kubebus(kubebus);
+    let sandbox = Sandbox::builder().kubebus(&kubebus);
     let passed = match args.run {
         Run::Clusters(args) => clusters::run(sandbox, args).await,
-        Run::Compare(args) => compare::run(sandbox, args).await,
+        Run::Compare(args) => compare::run(sandbox, &kubebus, args).await,
         Run::Console(args) => console::run(sandbox, args).await,
         Run::HalfAlive(args) => half_alive::run(sandbox, args).await,
         Run::Languages(args) => languages::run(sandbox, args).await,

@@ -90,7 +90,7 @@ impl Comparison {
 }
 
 /// A missed target is reported, and is no failure.
-pub async fn run(sandbox: Builder, Args { only, runs, kwok, release_1, out }: Args) -> bool {
+pub async fn run(sandbox: Builder, kubebus: &Path, Args { only, runs, kwok, release_1, out }: Args) -> bool {
     let all = Comparison::value_variants();
     let chosen = if only.is_empty() { all } else { &only };
     let [kwok, release_1] = [kwok, release_1].map(|path| path.and_then(|path| path.canonicalize().ok()));
@@ -110,11 +110,16 @@ pub async fn run(sandbox: Builder, Args { only, runs, kwok, release_1, out }: Ar
         .iter()
         .any(|comparison| matches!(comparison, Comparison::Latency | Comparison::Shipped | Comparison::Pods))
     {
-        std::sync::LazyLock::force(&stage::GO);
+        stage::uncache(&stage::GO);
     }
     let etcd = tools::current_etcd().unwrap_or_else(|error| panic!("{error}")).join("etcd");
     let setup = Setup { sandbox: sandbox.etcd(etcd), runs: runs.get() };
     let [kwok, release_1] = [kwok, release_1].map(Option::unwrap_or_default);
+    let nats = tools::nats_server().unwrap_or_else(|error| panic!("{error}")).join("nats-server");
+    [kubebus, &nats, &stage::RUST, &kwok, &release_1]
+        .into_iter()
+        .filter(|it| it.exists())
+        .for_each(stage::uncache);
     for comparison in chosen {
         eprintln!("== {comparison:?}");
         let figures = serde_json::to_string(&comparison.run(&setup, &kwok, &release_1).await)

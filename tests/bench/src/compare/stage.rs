@@ -34,6 +34,16 @@ pub static GO: LazyLock<PathBuf> = LazyLock::new(|| {
     program
 });
 
+/// Drops a program from the page cache. A file that was just written is cached in large pieces, which Linux maps
+/// whole. That adds up to 10 MB to a process's resident memory, depending on which linker wrote it, and when.
+pub fn uncache(program: &Path) {
+    let file = fs::File::open(program).expect("open a program");
+    file.sync_all().expect("flush a program");
+    #[cfg(target_os = "linux")]
+    nix::fcntl::posix_fadvise(&file, 0, 0, nix::fcntl::PosixFadviseAdvice::POSIX_FADV_DONTNEED)
+        .expect("drop a program from the cache");
+}
+
 /// The watcher and the writer, on a NATS that has just started with nothing stored.
 pub async fn pipeline(sandbox: &Sandbox) -> Vec<Service> {
     pipeline_with(sandbox, &[]).await
