@@ -258,17 +258,18 @@ impl Balancer {
     async fn store(&self, Move { name, revision, take }: &Move, me: &str) -> Result<u64, Error> {
         let key = format!("{CLAIM_PREFIX}{name}");
         let entry = ClaimEntry::held_by(if *take { me } else { "" });
-        let mut bucket = self.member.bucket().clone();
-        if !take && !self.wanted.borrow().contains(name) {
-            bucket = bucket.expiring(ENDED_KEPT);
-        }
+        let bucket = self.member.bucket();
         let is_released =
             self.roster.view().borrow().claims.get(name).is_some_and(|seen| seen.entry.member.is_empty());
-        match bucket.update(&key, &entry, *revision).await {
-            // It may have expired, which no reader is told.
-            Err(Error::Conflict) if *take && is_released => bucket.update(&key, &entry, 0).await,
-            stored => stored,
+        let stored = match *take && is_released {
+            true => bucket.update_unless_rewritten(&key, &entry, *revision).await?,
+            false => bucket.update(&key, &entry, *revision).await?,
+        };
+        // Only a second release expires. A crash of NATS can revive the entry before it, which must be free too.
+        if !take && !self.wanted.borrow().contains(name) {
+            _ = bucket.clone().expiring(ENDED_KEPT).update(&key, &entry, stored).await;
         }
+        Ok(stored)
     }
 
     /// A conflict ends once the view shows the write that won. If it lasts, the view comes from a damaged copy

@@ -103,7 +103,7 @@ impl Bus {
         self.options().nats_replicas.unwrap_or_else(|| if may_be_clustered() { 3 } else { 1 })
     }
 
-    /// What every stream of kubebus is configured with: it is in files, and nobody can delete from it.
+    /// What a stream of kubebus is configured with by default: it is in files, and nobody can delete from it.
     pub fn stream_config(&self, name: &str, subjects: &str) -> stream::Config {
         stream::Config {
             name: name.into(),

@@ -246,13 +246,23 @@ impl Member {
         if standing.renewal == 0 || standing.sent.elapsed() > self.shared.gap() {
             return;
         }
-        let silent = silent(&roster.view().borrow(), &standing, self.shared.timeout, Instant::now());
+        let silent_at = |time| silent(&roster.view().borrow(), &standing, self.shared.timeout, time);
         let bucket = roster.bucket().clone().expiring(ENDED_KEPT);
-        for (id, mut entry, revision) in silent {
+        for (id, mut entry, revision) in silent_at(Instant::now()) {
             entry.state = MemberState::Revoked;
-            if bucket.update_unless_rewritten(&format!("{MEMBER_PREFIX}{id}"), &entry, revision).await.is_ok()
-            {
-                tracing::info!(member = id, "revoked a silent member");
+            match bucket.update_unless_rewritten(&format!("{MEMBER_PREFIX}{id}"), &entry, revision).await {
+                Ok(_) => tracing::info!(member = id, "revoked a silent member"),
+                // A conflict ends once the view shows the write that won. If it has lasted for a timeout, the view
+                // comes from a copy of the bucket that differs from the leader's.
+                Err(Error::Conflict)
+                    if silent_at(Instant::now() - self.shared.timeout)
+                        .iter()
+                        .any(|(late, ..)| *late == id) =>
+                {
+                    tracing::warn!("NATS keeps refusing a revocation; reading the members and claims again");
+                    return roster.reload();
+                }
+                Err(_) => {}
             }
         }
     }

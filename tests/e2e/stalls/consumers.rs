@@ -5,7 +5,7 @@
 use std::time::Duration;
 
 use kubebus_bus::{Bucket, Bus, Claims, Member, MemberOptions, Mirror, Role, Update};
-use kubebus_protocol::{ClaimEntry, Spread};
+use kubebus_protocol::{ClaimEntry, MemberEntry, Spread};
 use kubebus_sandbox::{PATIENCE, Sandbox, consistently, eventually};
 use kubebus_telemetry::Health;
 use serde_json::{Value, json};
@@ -21,6 +21,7 @@ pub fn register(suite: &mut Suite) {
     suite.test(a_reader_keeps_a_consumer_that_has_nothing_for_it);
     suite.test(a_reader_that_is_loading_leaves_a_consumer_that_skips_the_marks);
     suite.test(a_member_leaves_a_consumer_that_skips_the_claims);
+    suite.test(a_member_leaves_a_consumer_that_lacks_a_claim_s_dead_owner);
 }
 
 /// The configuration of each consumer that `bus` has made on a stream.
@@ -117,14 +118,31 @@ async fn a_reader_that_is_loading_leaves_a_consumer_that_skips_the_marks() {
     reader.holds(&["a"]).await;
 }
 
-async fn a_member_leaves_a_consumer_that_skips_the_claims() {
+/// A member whose roster gets only these keys from now on.
+async fn member_that_sees(keys: &str) -> (Sandbox, Member, Claims) {
     let sb = crate::sandbox().without_control_plane().start().await;
     let bus = connect(&sb.nats_url(), "watcher", Role::Core).await;
     let options = MemberOptions::with_timeout(Duration::from_millis(2500));
     let member = Member::join(&bus, options, "test", false, &Health::default());
     let claims = Claims::start(&member, Spread::Even);
-    eventually("the roster", async || claims.roster().view().borrow().synced).await;
-    narrow(&bus, STREAM, "$KV.kubebus_default_watcher.member.>").await;
+    eventually("the roster", async || !claims.roster().view().borrow().members.is_empty()).await;
+    narrow(&bus, STREAM, &format!("$KV.kubebus_default_watcher.{keys}")).await;
+    (sb, member, claims)
+}
+
+async fn a_member_leaves_a_consumer_that_lacks_a_claim_s_dead_owner() {
+    let (_sb, member, claims) = member_that_sees("claim.>").await;
+    member.bucket().put("member.dead", &MemberEntry::default()).await.unwrap();
+    member.bucket().put("claim.feed", &ClaimEntry::held_by("dead")).await.unwrap();
+    eventually("the claim's entry", async || claims.roster().view().borrow().claims.contains_key("feed"))
+        .await;
+
+    claims.want(["feed".into()].into());
+    eventually("the claim", async || claims.owned().borrow().contains_key("feed")).await;
+}
+
+async fn a_member_leaves_a_consumer_that_skips_the_claims() {
+    let (_sb, member, claims) = member_that_sees("member.>").await;
     member.bucket().put("claim.feed", &ClaimEntry::held_by("")).await.unwrap();
 
     claims.want(["feed".into()].into());

@@ -2,11 +2,13 @@
 
 use std::time::Duration;
 
+use futures::StreamExt;
 use kubebus_bus::{Bucket, Claims, Member, MemberOptions, Role, expiring, protocol_headers};
-use kubebus_protocol::{MemberEntry, Spread, header::OP};
-use kubebus_sandbox::eventually;
+use kubebus_protocol::{ClaimEntry, MemberEntry, Spread, codec, header::OP};
+use kubebus_sandbox::{PATIENCE, eventually};
 use kubebus_telemetry::Health;
 use serde_json::Value;
+use tokio::time::timeout;
 
 use crate::foundation::{Consumer, config_map, config_maps, connect};
 use crate::harness::Suite;
@@ -15,6 +17,7 @@ const SECOND: Duration = Duration::from_secs(1);
 
 pub fn register(suite: &mut Suite) {
     suite.test(a_member_that_only_one_copy_of_the_bucket_has_is_revoked);
+    suite.test(a_claim_that_a_crash_has_revived_is_free);
     suite.test(a_deleted_object_that_a_crash_has_revived_is_erased);
 }
 
@@ -31,6 +34,26 @@ async fn a_member_that_only_one_copy_of_the_bucket_has_is_revoked() {
 
     claims.want(["a".into(), "b".into()].into());
     eventually("both claims", async || claims.owned().borrow().len() == 2).await;
+}
+
+/// What a crash would revive is the last entry that does not expire.
+async fn a_claim_that_a_crash_has_revived_is_free() {
+    let sb = crate::sandbox().without_control_plane().start().await;
+    let bus = connect(&sb.nats_url(), "watcher", Role::Core).await;
+    let mut writes = bus.client().subscribe("$KV.kubebus_default_watcher.claim.feed").await.unwrap();
+    let options = MemberOptions::with_timeout(Duration::from_millis(2500));
+    let claims = Claims::start(&Member::join(&bus, options, "test", false, &Health::default()), Spread::Even);
+    claims.want(["feed".into()].into());
+    eventually("the claim", async || claims.owned().borrow().contains_key("feed")).await;
+
+    claims.want([].into());
+    let mut lasting = None;
+    while let Some(write) = timeout(PATIENCE, writes.next()).await.unwrap()
+        && write.headers.unwrap().get("Nats-TTL").is_none()
+    {
+        lasting = Some(codec::decode::<ClaimEntry>(&write.payload).unwrap().member);
+    }
+    assert_eq!(lasting.as_deref(), Some(""));
 }
 
 async fn a_deleted_object_that_a_crash_has_revived_is_erased() {
