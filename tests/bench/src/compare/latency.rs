@@ -76,7 +76,7 @@ pub async fn run(setup: &Setup) -> Vec<Figure> {
     let mut figures = Vec::from(ours.beside(work, "kube-rs", &kube_rs, limits));
     figures.extend(ours.beside(work, "controller-runtime", &go, limits));
 
-    let rate = (fleet.highest_rate().await * NEAR_SATURATION).round();
+    let rate = (fleet.highest_rate(setup.runs).await * NEAR_SATURATION).round();
     for load in [LIGHT, Load { rate, changes: 2 * CLUSTERS }] {
         let [ours, go] = fleet.turns([Worker, ControllerRuntime], load, setup.runs).await;
         let work = format!("The same work, {} changes a second", load.rate);
@@ -162,12 +162,17 @@ impl Fleet {
     }
 
     /// The changes a second that this machine can carry through controller-runtime.
-    async fn highest_rate(&mut self) -> f64 {
+    async fn highest_rate(&mut self, runs: usize) -> f64 {
         let _running = self.launch(Contender::ControllerRuntime).await;
         self.time(Load { changes: 200, ..STEADY }).await;
-        let began = Instant::now();
-        self.time(Load { rate: f64::INFINITY, changes: CLUSTERS }).await;
-        CLUSTERS as f64 / began.elapsed().as_secs_f64()
+        let mut rates = Samples::default();
+        for _ in 0..runs {
+            let began = Instant::now();
+            self.time(Load { rate: f64::INFINITY, changes: CLUSTERS }).await;
+            rates.push(CLUSTERS as f64 / began.elapsed().as_secs_f64());
+        }
+        eprintln!("ControllerRuntime: bursts at {:.0?} changes a second", rates.0);
+        rates.median()
     }
 
     /// The milliseconds that each change took.
@@ -187,11 +192,30 @@ impl Fleet {
             while times.0.len() < changes {
                 let event = events.next().await.expect("the API server ended the watch");
                 let shown = event["object"]["status"]["workers"]["availableReplicas"].as_u64();
-                let began = shown.and_then(|number| sent.borrow_mut().remove(&number));
-                times.0.extend(began.map(|began| began.elapsed().as_secs_f64() * 1e3));
+                for number in shown.into_iter().flat_map(covered_by) {
+                    let began = sent.borrow_mut().remove(&number);
+                    times.0.extend(began.map(|began| began.elapsed().as_secs_f64() * 1e3));
+                }
             }
             times
         };
         tokio::join!(changing, timeout(PATIENCE, seeing)).1.expect("a change did not show")
+    }
+}
+
+/// The changes that are done once change `number` shows: itself, and the earlier ones to the same Cluster.
+/// A controller that has fallen behind writes only the latest.
+fn covered_by(number: u64) -> impl Iterator<Item = u64> {
+    (0..=number).rev().step_by(CLUSTERS)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_change_covers_the_earlier_ones_to_its_cluster() {
+        assert_eq!(Vec::from_iter(covered_by(7)), [7]);
+        assert_eq!(Vec::from_iter(covered_by(2007)), [2007, 1007, 7]);
     }
 }
